@@ -1,0 +1,89 @@
+"""The element types and ops, and the spellings that users give them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - teaches NumPy the names of bfloat16 and the 8-bit floats
+import numpy as np
+
+OPS = ("sum", "prod", "min", "max", "avg")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Dtype:
+    """An element type. There is one instance per name, so they compare by identity."""
+
+    name: str
+    itemsize: int
+    alignment: int  # the widest access, up to 8 bytes, that every element allows
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.name
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (self.name, self.itemsize)
+
+
+_BY_NAME: dict[str, Dtype] = {}
+
+
+def _intern(name: str, itemsize: int) -> Dtype:
+    alignment = min(itemsize & -itemsize, 8)
+    return _BY_NAME.setdefault(name, Dtype(name, itemsize, alignment))
+
+
+_ALIASES = {
+    "fp32": "float32", "f32": "float32", "float": "float32",
+    "fp16": "float16", "f16": "float16", "half": "float16",
+    "bf16": "bfloat16",
+    "fp64": "float64", "f64": "float64", "double": "float64",
+    "i32": "int32", "int": "int32",
+    "i64": "int64", "long": "int64",
+}  # fmt: skip
+
+
+def as_dtype(spelling: Any) -> Dtype:
+    """Look up a name, a NumPy dtype or a torch dtype."""
+    if isinstance(spelling, Dtype):
+        return spelling
+    if type(spelling).__module__ == "torch" and type(spelling).__name__ == "dtype":
+        return _intern(str(spelling).removeprefix("torch."), spelling.itemsize)
+    if isinstance(spelling, str):
+        name = spelling.strip().lower()
+        spelling = _ALIASES.get(name, name if name.isalnum() and len(name) > 3 else spelling)
+    try:
+        if spelling is None:  # NumPy would take it for float64.
+            raise TypeError
+        found = np.dtype(spelling)
+    except (TypeError, ValueError, SyntaxError):
+        kind = ValueError if isinstance(spelling, str) else TypeError
+        raise kind(f"unknown dtype {spelling!r}; use one of {reducible_names()}") from None
+    if found.hasobject or not found.itemsize:
+        raise TypeError(f"dtype {found} does not hold its values in the array; use a numeric one")
+    return _intern(str(found), found.itemsize)
+
+
+REDUCIBLE = tuple(map(as_dtype, ("float32", "float16", "bfloat16", "float64", "int32", "int64")))
+
+
+def reducible_names() -> str:
+    return ", ".join(dtype.name for dtype in REDUCIBLE)
+
+
+def check_reducible(dtype: Dtype) -> None:
+    if dtype not in REDUCIBLE:
+        raise TypeError(f"dtype {dtype} cannot be reduced; convert to one of {reducible_names()}")
+
+
+def check_op(op: object) -> None:
+    if not isinstance(op, str) or op not in OPS:
+        kind = ValueError if isinstance(op, str) else TypeError
+        raise kind(f"unknown op {op!r}; use one of {', '.join(map(repr, OPS))}")

@@ -1,0 +1,17 @@
+"""Failures of the group. A bad argument is a plain TypeError or ValueError instead."""
+
+
+class YaliError(RuntimeError):
+    """The group cannot be set up, or cannot go on."""
+
+
+class CommTimeout(YaliError):
+    """A rank did not take its part before the deadline."""
+
+
+class RankMismatch(YaliError):
+    """Ranks disagreed on a call or a setting."""
+
+
+class CommClosed(YaliError):
+    """The Comm was used after close()."""

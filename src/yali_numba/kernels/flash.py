@@ -1,0 +1,57 @@
+"""flash: each block reads the peers' arrays where they are, between two barriers.
+
+Each rank reduces its share and writes it to every rank, which is safe in place because nobody else
+touches that share. Two ranks out of place skip the writes: each reduces the whole message for
+itself. Tiles are dealt to the blocks in turn, so ranks read the same lines at about the same time.
+"""
+
+from numba import cuda
+
+from . import ptx
+from .barrier import exit_barrier, meet_peer
+from .header import Header
+from .layout import Call
+from .lifecycle import begin_call, end_call
+from .ptx import device
+from .reduce import reduce_tiles, set_source, set_target
+from .route import contributes, delivers, receives, share_of
+from .stream import run_lane
+from .variant import Variant
+
+
+@cuda.jit
+def flash(variant: Variant, call: Call) -> None:
+    number = begin_call(variant, call)
+    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    # The entry barrier: every rank's send is ready, and its recv is ours to write.
+    ok = ptx.syncthreads_and(header.agreed)
+    if ok:
+        # All ranks read the same headers, so all take the same path.
+        no_peer = ptx.thread_index() >= variant.world
+        if ptx.syncthreads_and(no_peer or (header.send != 0 and header.recv != 0)):
+            ok = reduce_directly(variant, call, number, header)
+        else:
+            ok = run_lane(variant, call)
+    end_call(variant, call, number, ok, ptx.block_count())
+
+
+@device
+def reduce_directly(variant: Variant, call: Call, number: int, header: Header) -> bool:
+    rank = ptx.thread_index()
+    whole = False
+    if variant.is_allreduce and variant.world == 2:
+        whole = ptx.syncthreads_and(rank >= variant.world or header.send != header.recv)
+
+    share = share_of(variant, call, call.rank, whole)
+    if rank < variant.world:
+        if contributes(variant, call, rank, call.rank):
+            set_source(variant, rank, header.send + share.send_offset)
+        wanted = (rank == call.rank or delivers(variant, whole)) and receives(variant, call, rank)
+        set_target(rank, header.recv + share.recv_offset if wanted else 0)
+    # Every thread needs the addresses that the first few have just stored.
+    ptx.syncthreads()
+
+    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count())
+
+    # Nobody gives its arrays back to the caller while a peer still reads or writes them.
+    return exit_barrier(variant, call, number, delivers(variant, whole))

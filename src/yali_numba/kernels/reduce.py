@@ -1,0 +1,126 @@
+"""Moving data with a whole block: reduce several sources into several targets, or copy.
+
+Work is cut into tiles of one vector per thread. Where every address is 16-byte aligned, a thread's
+vector is 16 adjacent bytes. Elsewhere it is one element from each row of the tile, so that a warp
+still touches adjacent addresses. The op works element by element, so both cuts give the same bits.
+"""
+
+from . import ptx
+from .layout import SOURCES, STAGES, STAGING, TARGETS, VECTOR, WORD
+from .ptx import device
+from .variant import Variant
+from .vectors import aligned
+
+
+@device
+def set_source(variant: Variant, rank: int, address: int) -> None:
+    """Name a rank's input to `reduce_tiles`. A barrier must come between the two."""
+    ptx.store_shared(SOURCES + (rank if variant.reduces else 0) * WORD, address)
+
+
+@device
+def set_target(rank: int, address: int) -> None:
+    """Name where `reduce_tiles` puts a rank's copy of the result; 0 for nowhere."""
+    ptx.store_shared(TARGETS + rank * WORD, address)
+
+
+@device
+def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int) -> None:
+    """Reduce tiles first, first + step, ... of the sources, in rank order, into every target."""
+    addresses = 0
+    for source in range(variant.sources):
+        addresses |= ptx.load_shared(SOURCES + source * WORD)
+    for target in range(variant.world):
+        addresses |= ptx.load_shared(TARGETS + target * WORD)
+
+    start, stride = first * variant.tile_bytes, step * variant.tile_bytes
+    body = nbytes & -VECTOR if aligned(addresses) else 0
+    reduce_vectors(variant, start + ptx.thread_index() * VECTOR, body, stride)
+    if body < nbytes:
+        reduce_elements(variant, body + start, nbytes, stride)
+
+
+@device
+def staged(variant: Variant, stage: int, source: int) -> int:
+    """A thread stages only its own vectors, so the pipeline needs no barrier."""
+    tile = stage * variant.sources + source
+    return STAGING + tile * variant.tile_bytes + ptx.thread_index() * VECTOR
+
+
+@device
+def prefetch(variant: Variant, stage: int, offset: int, end: int) -> None:
+    if offset < end:
+        for source in range(variant.sources):
+            address = ptx.load_shared(SOURCES + source * WORD) + offset
+            ptx.copy_async(variant, staged(variant, stage, source), address)
+    ptx.commit_copies(variant)
+
+
+@device
+def reduce_vectors(variant: Variant, offset: int, end: int, stride: int) -> None:
+    """The pipeline: while one stage is reduced, the next ones are on their way."""
+    for stage in range(STAGES):
+        prefetch(variant, stage, offset + stage * stride, end)
+    stage = 0
+    while offset < end:
+        ptx.wait_for_copies(variant, STAGES - 1)
+        total = ptx.widen(variant, ptx.load_shared_vector(staged(variant, stage, 0)))
+        for source in range(1, variant.sources):
+            vector = ptx.load_shared_vector(staged(variant, stage, source))
+            total = ptx.combine(variant, total, ptx.widen(variant, vector))
+        result = ptx.narrow(variant, total)
+        for rank in range(variant.world):
+            target = ptx.load_shared(TARGETS + rank * WORD)
+            if target != 0:
+                ptx.store_vector(target + offset, result)
+        prefetch(variant, stage, offset + STAGES * stride, end)
+        stage = stage + 1 if stage + 1 < STAGES else 0
+        offset += stride
+
+
+@device
+def reduce_elements(variant: Variant, start: int, end: int, stride: int) -> None:
+    row = variant.threads * variant.itemsize
+    offset = start + ptx.thread_index() * variant.itemsize
+    while offset < end:
+        room = end - offset
+        vector = ptx.gather(variant, ptx.load_shared(SOURCES) + offset, row, room)
+        total = ptx.widen(variant, vector)
+        for source in range(1, variant.sources):
+            address = ptx.load_shared(SOURCES + source * WORD) + offset
+            vector = ptx.gather(variant, address, row, room)
+            total = ptx.combine(variant, total, ptx.widen(variant, vector))
+        result = ptx.narrow(variant, total)
+        for rank in range(variant.world):
+            target = ptx.load_shared(TARGETS + rank * WORD)
+            if target != 0:
+                ptx.scatter(variant, target + offset, row, room, result)
+        offset += stride
+
+
+@device
+def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
+    """Copy with the whole block. A size of 0 or less copies nothing."""
+    tile, thread = variant.tile_bytes, ptx.thread_index()
+    done = 0
+    if aligned(source | target):
+        # Both loads are issued before either store, to keep more bytes in flight.
+        while done + 2 * tile <= nbytes:
+            offset = done + thread * VECTOR
+            first, second = (
+                ptx.load_vector(source + offset),
+                ptx.load_vector(source + offset + tile),
+            )
+            ptx.store_vector(target + offset, first)
+            ptx.store_vector(target + offset + tile, second)
+            done += 2 * tile
+        while done + tile <= nbytes:
+            offset = done + thread * VECTOR
+            ptx.store_vector(target + offset, ptx.load_vector(source + offset))
+            done += tile
+    row = variant.threads * variant.itemsize
+    offset = done + thread * variant.itemsize
+    while offset < nbytes:
+        vector = ptx.gather(variant, source + offset, row, nbytes - offset)
+        ptx.scatter(variant, target + offset, row, nbytes - offset, vector)
+        offset += tile

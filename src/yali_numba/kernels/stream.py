@@ -1,0 +1,156 @@
+"""stream: any size and any buffer, through rings in the workspace.
+
+Each share is cut into pieces, dealt out to the lanes in turn. A piece makes up to two hops:
+contributors scatter it to its owner, who reduces it in rank order, and then all gather the result.
+Every step of a lane works on three pieces at once, each at a different point of that journey, so a
+slot holds a scattered piece and, behind it, a reduced one. Two ranks skip the second hop: swapping
+whole messages costs them no more bytes than swapping halves twice.
+"""
+
+from typing import NamedTuple
+
+from numba import cuda
+
+from . import ptx
+from .barrier import meet_peer
+from .layout import RING_SLOTS, Call
+from .lifecycle import begin_call, end_call
+from .ptx import device
+from .reduce import copy, reduce_tiles, set_source, set_target
+from .ring import (
+    load_origin,
+    publish,
+    return_credit,
+    slot_address,
+    store_origin,
+    wait_for_credit,
+    wait_for_slot,
+)
+from .route import Share, contributes, delivers, next_rank, receives, share_of
+from .variant import Variant
+
+# Steps between filling a slot and emptying it.
+LAG = 1
+
+
+class Schedule(NamedTuple):
+    whole: bool
+    piece_bytes: int
+    reduced_at: int  # where in a slot the reduced piece lies
+    reduce_lag: int  # steps from scattering a piece to reducing it
+    slots: int  # that this lane fills on each of its rings
+
+
+@cuda.jit
+def stream(variant: Variant, call: Call) -> None:
+    number = begin_call(variant, call)
+    # No slot is written until its receiver is in this call: the last may have had another plan.
+    ok = ptx.syncthreads_and(meet_peer(variant, call, number, ptx.block_index() == 0).agreed)
+    if ok:
+        ok = run_lane(variant, call)
+    end_call(variant, call, number, ok, ptx.block_count())
+
+
+@device
+def run_lane(variant: Variant, call: Call) -> bool:
+    """This block's part of the call. Every rank must have entered it."""
+    schedule = make_schedule(variant, call)
+    if schedule.slots == 0:
+        return True
+    origin, step = load_origin(call), 0
+    while step < schedule.slots + LAG:
+        call = ptx.reread(call)
+        filled, emptied = step, step - LAG
+        # Without the credit we would overwrite a slot that its receiver is still reading.
+        ok = filled >= schedule.slots or wait_for_credit(variant, call, origin, filled)
+        # Acquire pairs with the sender's publish; the barrier passes its payload on to the block.
+        ok = ok and (emptied < 0 or wait_for_slot(variant, call, origin, emptied))
+        aim_reduction(variant, call, schedule, step)
+        if not ptx.syncthreads_and(ok):
+            return False
+
+        scatter_pieces(variant, call, schedule, step)
+        reduce_tiles(variant, our_piece(variant, call, schedule, step).nbytes, 0, 1)
+        gather_pieces(variant, call, schedule, step)
+
+        # One thread signals for the block, so all must have filled and emptied their parts.
+        ptx.syncthreads()
+        if filled < schedule.slots:
+            publish(variant, call, origin, filled)
+        if 0 <= emptied < schedule.slots - RING_SLOTS:  # The last few are not filled again.
+            return_credit(variant, call, origin, emptied)
+        step += 1
+    store_origin(call, origin + schedule.slots)
+    return True
+
+
+@device
+def make_schedule(variant: Variant, call: Call) -> Schedule:
+    whole = variant.is_allreduce and variant.world <= 2
+    two_hops = delivers(variant, whole) and not variant.is_allgather
+    piece_bytes = call.slot_bytes >> 1 if two_hops else call.slot_bytes
+    # Rank 0's share is the longest, and all ranks take as many steps as it needs.
+    left = share_of(variant, call, 0, whole).nbytes - ptx.block_index() * piece_bytes
+    slots = 0
+    if left > 0 and ptx.block_index() < call.ring_lanes:
+        slots = (left - 1) // (call.ring_lanes * piece_bytes) + 1 + (LAG if two_hops else 0)
+    reduce_lag = 0 if variant.is_allgather else LAG
+    return Schedule(whole, piece_bytes, call.slot_bytes - piece_bytes, reduce_lag, slots)
+
+
+@device
+def piece_of(variant: Variant, call: Call, schedule: Schedule, owner: int, index: int) -> Share:
+    """One of this lane's pieces of a share. It is empty before the first and after the last."""
+    share = share_of(variant, call, owner, schedule.whole)
+    start = (index * call.ring_lanes + ptx.block_index()) * schedule.piece_bytes
+    nbytes = max(0, min(schedule.piece_bytes, share.nbytes - start)) if index >= 0 else 0
+    return Share(share.send_offset + start, share.recv_offset + start, nbytes)
+
+
+@device
+def our_piece(variant: Variant, call: Call, schedule: Schedule, step: int) -> Share:
+    """The piece that this rank reduces in this step."""
+    return piece_of(variant, call, schedule, call.rank, step - schedule.reduce_lag)
+
+
+@device
+def scatter_pieces(variant: Variant, call: Call, schedule: Schedule, step: int) -> None:
+    # Each rank starts with the one after it, so that no link gets all the traffic at once.
+    owner = next_rank(variant, call.rank)
+    while owner != call.rank:
+        if contributes(variant, call, call.rank, owner):
+            piece = piece_of(variant, call, schedule, owner, step)
+            slot = slot_address(variant, call, call.rank, owner, step)
+            copy(variant, call.send + piece.send_offset, slot, piece.nbytes)
+        owner = next_rank(variant, owner)
+
+
+@device
+def aim_reduction(variant: Variant, call: Call, schedule: Schedule, step: int) -> None:
+    """Thread r says where rank r's part of our piece is, and where its copy of the result goes."""
+    rank = ptx.thread_index()
+    if rank >= variant.world:
+        return
+    wanted = receives(variant, call, rank)
+    if rank == call.rank:
+        piece = our_piece(variant, call, schedule, step)
+        source, target = call.send + piece.send_offset, call.recv + piece.recv_offset
+    else:
+        source = slot_address(variant, call, rank, call.rank, step - LAG)
+        target = slot_address(variant, call, call.rank, rank, step) + schedule.reduced_at
+        wanted = wanted and delivers(variant, schedule.whole)
+    if contributes(variant, call, rank, call.rank):
+        set_source(variant, rank, source)
+    set_target(rank, target if wanted else 0)
+
+
+@device
+def gather_pieces(variant: Variant, call: Call, schedule: Schedule, step: int) -> None:
+    if not (delivers(variant, schedule.whole) and receives(variant, call, call.rank)):
+        return
+    owner = next_rank(variant, call.rank)
+    while owner != call.rank:
+        piece = piece_of(variant, call, schedule, owner, step - schedule.reduce_lag - LAG)
+        slot = slot_address(variant, call, owner, call.rank, step - LAG)
+        copy(variant, slot + schedule.reduced_at, call.recv + piece.recv_offset, piece.nbytes)
+        owner = next_rank(variant, owner)
