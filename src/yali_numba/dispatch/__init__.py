@@ -1,0 +1,1 @@
+"""Which kernel runs, and on what grid: a pure function of values that all ranks share."""

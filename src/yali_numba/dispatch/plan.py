@@ -1,0 +1,25 @@
+"""The dispatcher's answer."""
+
+from dataclasses import dataclass, field
+
+from ..sizes import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How a call runs. Get one from `Comm.plan`, and pass it to a call as `plan=`."""
+
+    kernel: str
+    lanes: int
+    ctas_per_lane: int
+    slot_bytes: int
+    reason: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        text = self.kernel
+        if self.lanes:
+            text += f", {self.lanes} lane{'s' * (self.lanes != 1)}"
+            text += f" x {self.ctas_per_lane} CTA{'s' * (self.ctas_per_lane != 1)}"
+        if self.slot_bytes:
+            text += f", {format_size(self.slot_bytes)} slots"
+        return f"{text} ({self.reason})" if self.reason else text

@@ -1,0 +1,216 @@
+"""Tuning tables: what is fastest, kept as data. `docs/tuning.md` describes the file."""
+
+import codecs
+import hashlib
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..dtypes import Dtype, as_dtype
+from ..kernels.layout import MAX_BLOCKS, MAX_LANES, MAX_RANKS, RING_BYTES, RING_SLOTS, SLOT_UNIT
+from ..kernels.variant import COLLECTIVES, KERNELS
+from ..sizes import MiB, format_size, parse_size
+
+FORMAT = 1
+MAX_FILE_BYTES = 1 * MiB
+MAX_SLOT_BYTES = RING_BYTES // RING_SLOTS
+_SHIPPED = Path(__file__).parent / "tables"
+
+
+class Message(NamedTuple):
+    """What a table is asked about."""
+
+    collective: str
+    dtype: Dtype
+    nbytes: int  # of the whole array: the larger of send and recv
+    world: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """Sections of entries. An entry holds conditions and settings, already checked and parsed."""
+
+    name: str
+    sections: Mapping[str, tuple[Mapping[str, Any], ...]]
+
+    def lookup(self, section: str, setting: str, message: Message) -> Any:
+        """The setting from the first entry that has it and whose conditions hold, or None."""
+        for entry in self.sections.get(section, ()):
+            if setting in entry and _applies(entry, message):
+                return entry[setting]
+        return None
+
+    @property
+    def digest(self) -> str:
+        """Equal for tables that say the same, however they are named or spelled."""
+        content = [(name, [sorted(e.items()) for e in self.sections[name]]) for name in _SETTINGS]
+        return hashlib.sha256(repr(content).encode()).hexdigest()[:12]
+
+
+def _applies(entry: Mapping[str, Any], message: Message) -> bool:
+    return (
+        entry.get("from", 0) <= message.nbytes <= entry.get("up_to", message.nbytes)
+        and message.world in entry.get("ranks", (message.world,))
+        and message.dtype.name in entry.get("dtypes", (message.dtype.name,))
+        and message.collective in entry.get("collectives", (message.collective,))
+    )
+
+
+def shipped_tables() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def load_table(source: str | os.PathLike[str]) -> Table:
+    """Read a shipped table by its name, or a file by its path."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"tuning must be a table's name or a path, not {type(source).__name__}")
+    name = os.fspath(source)
+    if isinstance(source, str) and source.strip().lower() in shipped_tables():
+        name = source.strip().lower()
+        source = _SHIPPED / f"{name}.toml"
+    try:
+        with open(os.path.expanduser(source), "rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(
+            f"cannot read tuning table {name!r}: {error.strerror}; "
+            f"give a file or one of {', '.join(shipped_tables())}"
+        ) from None
+    try:
+        if len(raw) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {format_size(MAX_FILE_BYTES)}")
+        return parse_table(name, _decode(raw))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"tuning table {name!r}: {error}") from None
+
+
+def _decode(raw: bytes) -> str:
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments can hold letters beyond ASCII, so a legacy code page loses nothing.
+    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+
+
+def parse_table(name: str, text: str) -> Table:
+    document = _lower_keys(tomllib.loads(text))
+    version = document.pop("format", None)
+    if type(version) is not int or version != FORMAT:
+        found = "no format" if version is None else f"format {version!r}"
+        raise ValueError(
+            f"it gives {found}, and this version of yali_numba reads format = {FORMAT}"
+        )
+    for section in document.keys() - _SETTINGS.keys():
+        raise ValueError(f"unknown section {section!r}; use {', '.join(_SETTINGS)}")
+    sections = {}
+    for section in _SETTINGS:
+        entries = document.get(section, [])
+        if not isinstance(entries, list):
+            raise ValueError(f"{section} must be a list of entries, like {section} = [{{ ... }}]")
+        sections[section] = tuple(_parse_entry(section, *row) for row in enumerate(entries, 1))
+    if not sections["kernel"]:
+        raise ValueError('it has no kernel entries, like kernel = [{ use = "flash" }]')
+    return Table(name, sections)
+
+
+def _lower_keys(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if key.lower() in lowered:
+            raise ValueError(f"{key.lower()!r} is given twice")
+        lowered[key.lower()] = value
+    return lowered
+
+
+def _parse_entry(section: str, number: int, written: object) -> dict[str, Any]:
+    where = f"{section} entry {number}"
+    if not isinstance(written, dict):
+        raise ValueError(f"{where} must be written like {{ up_to = ..., ... }}")
+    allowed, entry = (*_CONDITIONS, *_SETTINGS[section]), {}
+    try:
+        for key, value in _lower_keys(written).items():
+            if key not in allowed:
+                raise ValueError(f"unknown key {key!r}; use {', '.join(allowed)}")
+            entry[key] = parse_value(key, value)
+        if not entry.keys() & set(_SETTINGS[section]):
+            raise ValueError(f"it sets nothing; give {' or '.join(_SETTINGS[section])}")
+        if entry.get("from", 0) > entry.get("up_to", _LARGEST_SIZE):
+            raise ValueError("from is above up_to, so it never applies")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{where}: {error}") from None
+    return entry
+
+
+def parse_value(key: str, value: object, label: str | None = None) -> Any:
+    """Check one condition or setting, from a table, a variable or an argument named `label`."""
+    try:
+        return _PARSERS[key](value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{label or key} = {repr(value)[:40]}: {error}") from None
+
+
+def _integer(low: int, high: int, from_text: Callable[[str], int]) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__index__")):
+            raise TypeError("it must be a whole number")
+        number = from_text(value) if isinstance(value, str) else int(value)
+        if not low <= number <= high:
+            raise ValueError(f"it must be from {low} to {high}")
+        return number
+
+    return parse
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or len(text) > 20:
+        raise ValueError("it must be a whole number")
+    return int(text)
+
+
+def _slot_bytes(value: object) -> int:
+    nbytes = _integer(SLOT_UNIT, MAX_SLOT_BYTES, parse_size)(value)
+    if nbytes % SLOT_UNIT:
+        raise ValueError(f"it must be a multiple of {SLOT_UNIT}")
+    return nbytes
+
+
+def _word(choices: tuple[str, ...]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in choices:
+            kind = ValueError if isinstance(value, str) else TypeError
+            raise kind(f"it must be one of {', '.join(choices)}")
+        return value.strip().lower()
+
+    return parse
+
+
+def _several(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    def parse_all(value: Any) -> tuple[Any, ...]:
+        if value == []:
+            raise ValueError("it is empty, so the entry never applies")
+        return tuple(sorted({parse(v) for v in (value if isinstance(value, list) else [value])}))
+
+    return parse_all
+
+
+_LARGEST_SIZE = 1 << 50
+_CONDITIONS = ("ranks", "collectives", "dtypes", "from", "up_to")
+_SETTINGS = {
+    "kernel": ("use",),
+    "packet": ("lanes", "ctas_per_lane"),
+    "flash": ("lanes", "ctas_per_lane", "slot_bytes"),
+    "stream": ("lanes", "slot_bytes"),
+}
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "ranks": _several(_integer(1, MAX_RANKS, _count)),
+    "collectives": _several(_word(COLLECTIVES)),
+    "dtypes": _several(lambda name: as_dtype(str(name)).name),
+    "from": _integer(0, _LARGEST_SIZE, parse_size),
+    "up_to": _integer(0, _LARGEST_SIZE, parse_size),
+    "use": _word(KERNELS),
+    "lanes": _integer(1, MAX_LANES, _count),
+    "ctas_per_lane": _integer(1, MAX_BLOCKS, _count),
+    "slot_bytes": _slot_bytes,
+}
