@@ -1,0 +1,237 @@
+"""The public Comm."""
+
+import operator
+import os
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from .dispatch.plan import Plan
+from .dispatch.table import Message
+from .dtypes import as_dtype, check_op
+from .engine import Engine
+from .group.base import LocalGroup
+from .group.join import Carrier, join
+from .group.mpi import MpiCarrier
+from .group.torch import TorchCarrier
+from .kernels.variant import COLLECTIVES
+from .startup import Options, check_devices, check_timeout
+
+DEFAULT_TIMEOUT = 300.0
+
+
+class Comm:
+    """A group of ranks, of which this object drives all or one.
+
+    Arrays and streams come as a list with one entry per rank driven, or bare where that is one.
+
+    Args:
+        devices: a GPU's index for each rank (ranks may share one), or "cpu" for the emulator.
+        timeout: seconds that a rank waits for another before the Comm fails.
+        transport: "peer" for GPU memory, "host" for mapped host memory, or "auto".
+        tuning: a shipped table's name, or a table's path.
+        seed: picks the emulator's schedule.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[Any],
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        transport: str = "auto",
+        tuning: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        given = check_devices(devices)
+        options = Options(timeout, transport, tuning, seed)
+        self._engine = Engine(LocalGroup(len(given)), given, options)
+
+    @classmethod
+    def from_mpi(
+        cls,
+        mpi_comm: Any,
+        *,
+        device: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        transport: str = "auto",
+        tuning: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Collective: drive this process's rank of an mpi4py communicator.
+
+        `device` defaults to the current GPU, or else to the rank's place on its machine.
+        """
+        return cls._join(MpiCarrier(mpi_comm), device, Options(timeout, transport, tuning, seed))
+
+    @classmethod
+    def from_torch(
+        cls,
+        group: Any = None,
+        *,
+        device: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        transport: str = "auto",
+        tuning: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Like `from_mpi`, for a torch.distributed group; by default, the whole world."""
+        return cls._join(TorchCarrier(group), device, Options(timeout, transport, tuning, seed))
+
+    @classmethod
+    def _join(cls, carrier: Carrier, device: Any, options: Options) -> Self:
+        hosts, group = join(carrier, check_timeout(options.timeout))
+        if len(hosts) > 1:
+            group.close()
+            raise ValueError(f"the group spans {len(hosts)} machines; a Comm serves one")
+        comm = cls.__new__(cls)
+        comm._engine = Engine(group, [device], options)
+        return comm
+
+    @property
+    def world_size(self) -> int:
+        return self._engine.world
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The ranks that this object drives."""
+        return self._engine.ranks
+
+    @property
+    def rank(self) -> int:
+        """The one rank that this object drives."""
+        if len(self.ranks) != 1:
+            raise ValueError(f"this Comm drives {len(self.ranks)} ranks; use comm.ranks")
+        return self.ranks[0]
+
+    def allreduce(
+        self,
+        send: Any,
+        recv: Any = None,
+        *,
+        op: str = "sum",
+        stream: Any = None,
+        plan: Plan | None = None,
+    ) -> Any:
+        """Reduce all ranks' `send` into every rank's `recv`, or in place. Returns that array."""
+        if recv is None:
+            recv = send
+        self._engine.call("allreduce", send, recv, op, 0, stream, plan)
+        return recv
+
+    def reduce_scatter(
+        self, send: Any, recv: Any, *, op: str = "sum", stream: Any = None, plan: Plan | None = None
+    ) -> Any:
+        """Reduce all ranks' `send`, and give rank r part r of it in `recv`. Returns `recv`."""
+        self._engine.call("reduce_scatter", send, recv, op, 0, stream, plan)
+        return recv
+
+    def allgather(
+        self, send: Any, recv: Any, *, stream: Any = None, plan: Plan | None = None
+    ) -> Any:
+        """Join all ranks' `send`, in rank order, in every rank's `recv`. Returns `recv`."""
+        self._engine.call("allgather", send, recv, None, 0, stream, plan)
+        return recv
+
+    def broadcast(
+        self, array: Any, *, root: int = 0, stream: Any = None, plan: Plan | None = None
+    ) -> Any:
+        """Copy the root's `array` over every other rank's. Returns `array`."""
+        self._engine.call("broadcast", array, array, None, root, stream, plan)
+        return array
+
+    def plan(
+        self,
+        count: int,
+        dtype: Any,
+        *,
+        collective: str = "allreduce",
+        kernel: str | None = None,
+        lanes: int | None = None,
+        ctas_per_lane: int | None = None,
+        slot_bytes: int | None = None,
+    ) -> Plan:
+        """The plan for a call whose whole array, the larger of send and recv, has `count` elements.
+
+        Settings that are given are kept as they are, or raise ValueError if they cannot fit.
+        """
+        if not hasattr(count, "__index__"):
+            raise TypeError(f"count must be a whole number of elements, not {count!r}")
+        if count < 0:
+            raise ValueError(f"count must be 0 or more, not {count}")
+        _check_collective(collective)
+        kind = as_dtype(dtype)
+        message = Message(collective, kind, operator.index(count) * kind.itemsize, self.world_size)
+        return self._engine.plan(
+            message, kernel=kernel, lanes=lanes, ctas_per_lane=ctas_per_lane, slot_bytes=slot_bytes
+        )
+
+    def empty(self, shape: Any, dtype: Any) -> Any:
+        """Collective: an uninitialised array that peers can address; a list for several ranks."""
+        return self._engine.empty(shape, dtype)
+
+    def register(self, array: Any) -> None:
+        """Collective: let peers address an array, and its views, until `unregister`."""
+        self._engine.register(array)
+
+    def unregister(self, array: Any) -> None:
+        """Collective: end the sharing that `empty` or `register` began."""
+        self._engine.unregister(array)
+
+    def warmup(
+        self,
+        dtypes: Any = ("float32",),
+        ops: Any = ("sum",),
+        *,
+        collectives: Any = ("allreduce",),
+    ) -> None:
+        """Compile and load every kernel for these dtypes and ops, so that no later call must."""
+        ops, collectives = _listed(ops), _listed(collectives)
+        for op in ops:
+            check_op(op)
+        for collective in collectives:
+            _check_collective(collective)
+        self._engine.warmup(collectives, [as_dtype(dtype) for dtype in _listed(dtypes)], ops)
+
+    def sync(self) -> None:
+        """Wait for the calls made so far, and raise any failure."""
+        self._engine.sync()
+
+    def check(self) -> None:
+        """Raise any failure that is already known, without waiting."""
+        self._engine.check()
+
+    def abort(self) -> None:
+        """Fail every rank's waits. Any thread may call this."""
+        self._engine.abort()
+
+    def close(self) -> None:
+        """Wait for the calls made so far, and release everything. Closing twice is harmless."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        self._engine.check_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # This rank will make no more calls, so spare its peers the wait for their timeout.
+        if isinstance(error, Exception | KeyboardInterrupt):
+            self.abort()
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Comm driving ranks {list(self.ranks)} of {self.world_size}>"
+
+
+def _listed(given: Any) -> list[Any]:
+    several = isinstance(given, Iterable) and not isinstance(given, str | type)
+    return list(given) if several else [given]
+
+
+def _check_collective(collective: object) -> None:
+    if collective not in COLLECTIVES:
+        raise ValueError(f"unknown collective {collective!r}; use one of {', '.join(COLLECTIVES)}")

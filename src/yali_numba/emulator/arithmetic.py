@@ -1,0 +1,42 @@
+"""The host's twins of the arithmetic primitives. A total is a small NumPy array."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from ..kernels.variant import Variant
+from .memory import WORD_MASK
+
+PAIR = struct.Struct("<QQ")
+
+
+def widen(variant: Variant, vector: tuple[int, int]) -> Any:
+    if not variant.reduces:
+        return vector
+    raw = PAIR.pack(vector[0] & WORD_MASK, vector[1] & WORD_MASK)
+    elements = np.frombuffer(raw, variant.dtype.numpy)
+    return elements.astype(np.float32) if variant.itemsize == 2 else elements
+
+
+def combine(variant: Variant, total: Any, other: Any) -> Any:
+    if variant.op == "prod":
+        return total * other
+    if variant.op not in ("min", "max"):
+        return total + other
+    result = np.minimum(total, other) if variant.op == "min" else np.maximum(total, other)
+    if not variant.is_float or result.all():
+        return result
+    # The GPU orders -0 below +0, and NumPy leaves that to the processor.
+    take_total = np.signbit(total) == (variant.op == "min")
+    return np.where(total == other, np.where(take_total, total, other), result)
+
+
+def narrow(variant: Variant, total: Any) -> tuple[int, int]:
+    if not variant.reduces:
+        vector: tuple[int, int] = total
+        return vector
+    if variant.op == "avg":
+        world = total.dtype.type(variant.world)
+        total = total / world if variant.is_float else (total - np.fmod(total, world)) // world
+    return PAIR.unpack(total.astype(variant.dtype.numpy, copy=False).tobytes())

@@ -1,0 +1,130 @@
+"""The host's twin of each primitive in `kernels/ptx.py`, which says what they mean."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..kernels.layout import VECTOR, WORD, Call
+from ..kernels.variant import Variant
+from . import arithmetic
+from .arithmetic import PAIR
+from .memory import BYTES, WORD_MASK, WORDS
+from .scheduler import Scheduler
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Pair = tuple[int, int]
+
+
+class Primitives:
+    # A parked thread wakes only when a word that it read has changed, so it must read the alarm.
+    POLLS_PER_CHECK = 1
+
+    widen = staticmethod(arithmetic.widen)
+    combine = staticmethod(arithmetic.combine)
+    narrow = staticmethod(arithmetic.narrow)
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def device(self, function: Function) -> Function:
+        return function
+
+    def thread_index(self) -> int:
+        return self._scheduler.thread.index
+
+    def block_index(self) -> int:
+        return self._scheduler.thread.block.index
+
+    def block_count(self) -> int:
+        return self._scheduler.thread.block.grid.blocks
+
+    def reread(self, call: Call) -> Call:
+        return call
+
+    def syncthreads(self) -> None:
+        self._scheduler.barrier(True)
+
+    def syncthreads_and(self, vote: bool) -> bool:
+        return self._scheduler.barrier(vote)
+
+    def clock_ns(self) -> int:
+        return self._scheduler.clock_ns
+
+    def sleep_ns(self, duration: int) -> None:
+        self._scheduler.park()
+
+    def wait_for_last_kernel(self, variant: Variant) -> None:
+        """A rank's launches never overlap here."""
+
+    def admit_next_kernel(self, variant: Variant) -> None:
+        """A rank's launches never overlap here."""
+
+    def load(self, address: int, order: str, scope: str) -> int:
+        self._scheduler.step()
+        word = self._scheduler.thread.watched[address] = WORDS[address >> 3]
+        return word
+
+    def store(self, address: int, word: int, order: str, scope: str) -> None:
+        self._scheduler.step()
+        WORDS[address >> 3] = word & WORD_MASK
+        self._scheduler.word_changed(address)
+
+    def add(self, address: int, word: int, order: str, scope: str) -> None:
+        self._scheduler.step()
+        WORDS[address >> 3] = (WORDS[address >> 3] + word) & WORD_MASK
+        self._scheduler.word_changed(address)
+
+    def load_pair(self, address: int, order: str, scope: str) -> Pair:
+        return self.load(address, order, scope), self.load(address + WORD, order, scope)
+
+    def store_pair(self, address: int, pair: Pair, order: str, scope: str) -> None:
+        self.store(address, pair[0], order, scope)
+        self.store(address + WORD, pair[1], order, scope)
+
+    def load_vector(self, address: int) -> Pair:
+        self._scheduler.step()
+        return WORDS[address >> 3], WORDS[(address >> 3) + 1]
+
+    def store_vector(self, address: int, vector: Pair) -> None:
+        self._scheduler.step()
+        WORDS[address >> 3] = vector[0] & WORD_MASK
+        WORDS[(address >> 3) + 1] = vector[1] & WORD_MASK
+
+    def gather(self, variant: Variant, address: int, stride: int, room: int) -> Pair:
+        self._scheduler.step()
+        size = variant.itemsize
+        places = element_addresses(variant, address, stride, room)
+        return PAIR.unpack(b"".join([BYTES[at : at + size] for at in places]).ljust(VECTOR, b"\0"))
+
+    def scatter(self, variant: Variant, address: int, stride: int, room: int, vector: Pair) -> None:
+        self._scheduler.step()
+        size, raw = variant.itemsize, PAIR.pack(vector[0] & WORD_MASK, vector[1] & WORD_MASK)
+        for index, at in enumerate(element_addresses(variant, address, stride, room)):
+            BYTES[at : at + size] = raw[index * size : (index + 1) * size]
+
+    def load_shared(self, offset: int) -> int:
+        return int.from_bytes(self._scheduler.thread.block.shared[offset : offset + WORD], "little")
+
+    def store_shared(self, offset: int, word: int) -> None:
+        self._scheduler.step()
+        raw = (word & WORD_MASK).to_bytes(WORD, "little")
+        self._scheduler.thread.block.shared[offset : offset + WORD] = raw
+
+    def load_shared_vector(self, offset: int) -> Pair:
+        return PAIR.unpack_from(self._scheduler.thread.block.shared, offset)
+
+    def copy_async(self, variant: Variant, offset: int, address: int) -> None:
+        self._scheduler.thread.copy_groups[-1].append((offset, address))
+
+    def commit_copies(self, variant: Variant) -> None:
+        self._scheduler.thread.copy_groups.append([])
+
+    def wait_for_copies(self, variant: Variant, pending: int) -> None:
+        """Copies land as late as they may, so that a read which did not wait gets stale data."""
+        thread = self._scheduler.thread
+        while len(thread.copy_groups) - 1 > pending:  # The last group is still open.
+            for offset, address in thread.copy_groups.pop(0):
+                PAIR.pack_into(thread.block.shared, offset, *self.load_vector(address))
+
+
+def element_addresses(variant: Variant, address: int, stride: int, room: int) -> range:
+    return range(address, address + min(room, VECTOR // variant.itemsize * stride), stride)

@@ -1,0 +1,109 @@
+"""The runtime behind `"cpu"`. The calling thread is its stream: a call is over when it returns."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from ..arrays import CPU, Buffer
+from ..board import Board
+from ..errors import CommClosed
+from ..group.base import Group, is_local
+from ..group.pages import Pages, share_pages
+from ..kernels.layout import EVERYWHERE, MAX_RANKS, PRIVATE, STATE_BYTES, WORKSPACE_BYTES
+from ..kernels.variant import KERNELS
+from ..log import log_kernel_time, switched_on
+from ..runtime import Launch, Launcher
+from .loader import Kernels
+from .primitives import Primitives
+from .scheduler import Grid, Scheduler
+
+# The fewest that the kernels allow, one per peer. Small tiles let short messages fill pipelines.
+THREADS = MAX_RANKS
+_MOST_BLOCKS = 256
+
+
+class EmulatorRuntime:
+    default_table = "emulator"
+    synchronous = True
+
+    def __init__(self, group: Group, transport: str, timeout: float, seed: int) -> None:
+        self.devices = (CPU,) * len(group.ranks)
+        self.transport = "host" if transport == "host" else "peer"
+        self.most_blocks = dict.fromkeys(KERNELS, _MOST_BLOCKS)
+        self.board = Board(group, timeout)
+        self.workspaces = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
+        self.states = [Pages(STATE_BYTES) for _ in group.ranks]
+        self.scheduler = Scheduler(seed, alone=is_local(group))
+        self.kernels = Kernels(Primitives(self.scheduler))
+        self._group = group
+        self._profiles = switched_on("YALI_PROFILE_KERNELS")
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def locate(self, buffer: Buffer) -> int:
+        raise ValueError("is on a GPU, but the rank runs on the CPU; move the array there")
+
+    def load(self, launches: Iterable[Launch]) -> None:
+        for launch in launches:
+            self.kernels.module(launch.plan.kernel)
+
+    def prepare(self, launch: Launch) -> Launcher:
+        return partial(self._run, launch)
+
+    def enqueue(self, launch: Launch, index: int, send: Buffer, recv: Buffer) -> None:
+        """Queue one rank's launch without running it. `index` counts the ranks driven here."""
+        rank, variant = self._group.ranks[index], launch.variant(THREADS)
+        call = launch.call(
+            rank=rank,
+            workspaces=self.workspaces.address,
+            state=self.states[index].address,
+            board=self.board.pages.address,
+            timeout_ns=self.board.timeout_ns,
+        )._replace(
+            send=send.address,
+            recv=recv.address,
+            send_region=self._region(send),
+            recv_region=self._region(recv),
+        )
+        body = partial(self.kernels[variant.kernel], variant, call)
+        grid = Grid(
+            body, launch.blocks, THREADS, variant.shared_bytes, call.timeout_ns, (send, recv)
+        )
+        self.scheduler.enqueue(rank, grid)
+
+    def _region(self, buffer: Buffer) -> int:
+        return EVERYWHERE if is_local(self._group) and self.transport == "peer" else PRIVATE
+
+    def _run(
+        self, launch: Launch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+    ) -> None:
+        given = stream if isinstance(stream, list | tuple) else [stream]
+        if any(entry is not None for entry in given):
+            raise ValueError('a "cpu" Comm has no streams; leave stream out')
+        with self._lock:
+            if self._closed:
+                raise CommClosed("this Comm is closed; make a new one")
+            start = time.perf_counter()
+            try:
+                for index, (send, recv) in enumerate(zip(sends, recvs, strict=True)):
+                    self.enqueue(launch, index, send, recv)
+                self.scheduler.run()
+            except BaseException:
+                self.board.abort()  # The call is half made, and peers must not wait for the rest.
+                raise
+        if self._profiles:
+            elapsed = (time.perf_counter() - start) * 1e6
+            for rank in self._group.ranks:
+                log_kernel_time(rank, launch, f"emulated {launch.plan.kernel}", elapsed)
+
+    def sync(self) -> None:
+        with self._lock:  # Another thread may be in a call.
+            pass
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                del self.workspaces, self.states

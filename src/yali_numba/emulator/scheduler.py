@@ -1,0 +1,209 @@
+"""Interleaving ranks, blocks and threads from a seed.
+
+Each rank, block and thread draws its own speed, because threads that all run at one pace hide
+missing barriers. A thread that polls in vain is parked until a word that it read changes.
+"""
+
+import contextvars
+import heapq
+import random
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from ..errors import YaliError
+from .memory import WORDS
+
+_IDLE_SECONDS = 0.0005
+_TICK_NS = 20_000_000  # how often parked threads are woken to look at their deadlines
+
+
+class Grid(NamedTuple):
+    """One launch on one rank."""
+
+    body: Callable[[], None]
+    blocks: int
+    threads: int
+    shared_bytes: int
+    timeout_ns: int
+    keep_alive: object = None
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    rank: int
+    index: int
+    grid: Grid
+    shared: bytearray
+    running: int
+    at_barrier: list["Thread"] = field(default_factory=list)
+    votes: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Thread:
+    block: Block
+    index: int
+    slowness: float
+    greenlet: greenlet
+    watched: dict[int, int] = field(default_factory=dict)  # the words it has polled, by address
+    copy_groups: list[list[tuple[int, int]]] = field(default_factory=lambda: [[]])
+    verdict: bool = True
+
+
+class Scheduler:
+    def __init__(self, seed: int, *, alone: bool) -> None:
+        """`alone` says that no other process takes part, so idle threads stay idle."""
+        self.thread: Thread
+        self.clock_ns = 1  # advances only while every thread waits, so a seed replays exactly
+        self._random = random.Random(seed)
+        self._alone = alone
+        self._queues: defaultdict[int, deque[Grid]] = defaultdict(deque)
+        self._running: dict[int, set[Thread]] = {}
+        self._ready: list[tuple[float, int, Thread]] = []
+        self._parked: dict[Thread, None] = {}
+        self._watchers: defaultdict[int, list[Thread]] = defaultdict(list)
+        self._now, self._order, self._steps_left = 0.0, 0, 0
+
+    def enqueue(self, rank: int, grid: Grid) -> None:
+        """Queue a launch behind the rank's earlier ones, as a stream does."""
+        self._queues[rank].append(grid)
+
+    def run(self) -> None:
+        """Run until every queue is empty."""
+        self._main = getcurrent()
+        with np.errstate(all="ignore"):  # Overflow and NaN are results here, as on the GPU.
+            self._context = contextvars.copy_context()
+            try:
+                for rank in list(self._queues):
+                    self._start_next(rank)
+                while self._running:
+                    self._run_one()
+            finally:
+                self._discard()
+
+    # What the primitives call, on behalf of the current thread.
+
+    def step(self) -> None:
+        """A point at which another thread may get its turn."""
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            self._make_ready(self.thread)
+            self._main.switch()
+
+    def barrier(self, vote: bool) -> bool:
+        thread = self.thread
+        thread.watched.clear()
+        thread.block.votes &= bool(vote)
+        thread.block.at_barrier.append(thread)
+        self._open_barrier_if_full(thread.block)
+        self._main.switch()
+        return thread.verdict
+
+    def park(self) -> None:
+        thread = self.thread
+        if not _sees_change(thread):
+            self._parked[thread] = None
+            for address in thread.watched:
+                self._watchers[address].append(thread)
+            self._main.switch()
+        thread.watched.clear()
+
+    def word_changed(self, address: int) -> None:
+        for thread in self._watchers.pop(address, ()):
+            if address in thread.watched:
+                self._wake(thread)
+
+    # The main loop.
+
+    def _run_one(self) -> None:
+        if not self._ready:
+            self._idle()
+            return
+        self._now, _, thread = heapq.heappop(self._ready)
+        self.thread = thread
+        self._steps_left = int(self._random.random() ** 3 * 48)
+        thread.greenlet.switch()
+        if thread.greenlet.dead:
+            block = thread.block
+            block.running -= 1
+            self._open_barrier_if_full(block)
+            self._running[block.rank].remove(thread)
+            if not self._running[block.rank]:
+                del self._running[block.rank]
+                self._start_next(block.rank)
+
+    def _start_next(self, rank: int) -> None:
+        if not self._queues[rank]:
+            return
+        grid = self._queues[rank].popleft()
+        self._running[rank] = set()
+        rank_slowness = self._draw_slowness()
+        for index in range(grid.blocks):
+            block = Block(rank, index, grid, bytearray(grid.shared_bytes), grid.threads)
+            block_slowness = rank_slowness * self._draw_slowness()
+            for number in range(grid.threads):
+                slowness = block_slowness * self._draw_slowness()
+                thread = Thread(block, number, slowness, greenlet(grid.body, self._main))
+                thread.greenlet.gr_context = self._context
+                self._running[rank].add(thread)
+                self._make_ready(thread)
+
+    def _draw_slowness(self) -> float:
+        return float(30 ** self._random.random())
+
+    def _make_ready(self, thread: Thread) -> None:
+        self._order += 1
+        due = self._now + thread.slowness * self._random.expovariate(1)
+        heapq.heappush(self._ready, (due, self._order, thread))
+
+    def _wake(self, thread: Thread) -> None:
+        if thread in self._parked:
+            del self._parked[thread]
+            self._make_ready(thread)
+
+    def _open_barrier_if_full(self, block: Block) -> None:
+        if not block.at_barrier or len(block.at_barrier) < block.running:
+            return
+        if block.running < block.grid.threads:
+            raise YaliError(f"part of block {block.index} of rank {block.rank} skipped a barrier")
+        for thread in block.at_barrier:
+            thread.verdict = block.votes
+            self._make_ready(thread)
+        block.at_barrier, block.votes = [], True
+
+    def _idle(self) -> None:
+        """Every thread waits. Pass time until another process writes, or a deadline may be due."""
+        if self._alone:
+            self.clock_ns += 1 + min(thread.block.grid.timeout_ns for thread in self._parked)
+            woken = list(self._parked)
+        else:
+            start = time.monotonic_ns()
+            while not (woken := [thread for thread in self._parked if _sees_change(thread)]):
+                time.sleep(_IDLE_SECONDS)
+                if time.monotonic_ns() - start > _TICK_NS:
+                    woken = list(self._parked)
+                    break
+            self.clock_ns += time.monotonic_ns() - start
+        for thread in woken:
+            self._wake(thread)
+        if not self._parked:
+            self._watchers.clear()
+
+    def _discard(self) -> None:
+        """Drop whatever an exception, such as Ctrl-C, left unfinished."""
+        for threads in self._running.values():
+            for thread in threads:
+                thread.greenlet.throw(GreenletExit)
+        for pending in (self._queues, self._running, self._ready, self._parked, self._watchers):
+            pending.clear()
+        vars(self).pop("thread", None)
+
+
+def _sees_change(thread: Thread) -> bool:
+    return any(WORDS[address >> 3] != value for address, value in thread.watched.items())

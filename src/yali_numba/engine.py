@@ -1,0 +1,188 @@
+"""One machine's ranks at work: check a call, plan it, launch it, and report what became of it."""
+
+import atexit
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .arguments import check_buffers, read_arrays
+from .dispatch.overrides import from_arguments
+from .dispatch.plan import Plan
+from .dispatch.table import Message
+from .dtypes import Dtype, check_op, check_reducible
+from .errors import CommClosed, YaliError
+from .group.base import Group
+from .kernels.variant import KERNELS, REDUCING
+from .log import logger, switched_on
+from .runtime import Launch, Launcher, Runtime
+from .startup import Options, start
+
+_MOST_LAUNCHERS = 4096
+_STOPPED = (1,)  # stands in for the board's words once they are gone
+
+# What unclosed Engines leave behind. Releasing it waits for the GPU, which the garbage collector
+# must not do: it may run between two ranks' launches, or inside a graph capture.
+_orphans: list[tuple[Runtime, Group]] = []
+_open: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _release(runtime: Runtime, group: Group) -> None:
+    try:
+        runtime.close()
+    finally:
+        group.close()
+
+
+def _release_orphans() -> None:
+    while _orphans:
+        _release(*_orphans.pop())
+
+
+@atexit.register
+def _close_all() -> None:
+    """A process that leaves without close() still finishes its calls, so its peers can too."""
+    for engine in list(_open):
+        engine.close()
+    _release_orphans()
+
+
+# A forked child must not close, or wait for, what its parent still uses.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: atexit.unregister(_close_all))
+
+
+class Engine:
+    def __init__(self, group: Group, devices: Sequence[Any], options: Options) -> None:
+        _release_orphans()
+        self.group = group
+        self.ranks, self.world = group.ranks, group.world_size
+        self.runtime, self.chooser = start(group, devices, options)
+        self._alarm: Sequence[int] = self.runtime.board.words
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}
+        self._logged: set[tuple[Any, ...]] | None = set() if switched_on("YALI_DEBUG") else None
+        self._failure: YaliError | None = None
+        self._lock = threading.Lock()
+        self._finalizer = weakref.finalize(self, _orphans.append, (self.runtime, group))
+        self._finalizer.atexit = False
+        _open.add(self)
+
+    def call(
+        self, collective: str, send: Any, recv: Any, op: Any, root: Any, stream: Any, plan: Any
+    ) -> None:
+        """The hot path. `recv` is `send` itself when in place."""
+        if self._alarm[0]:
+            self.check()
+        ranks, runtime = self.ranks, self.runtime
+        sends = read_arrays("array" if collective == "broadcast" else "send", send, ranks, runtime)
+        recvs = sends if recv is send else read_arrays("recv", recv, ranks, runtime)
+        check_buffers(collective, sends, recvs, ranks, self.world, root)
+        key = (collective, sends[0].dtype, sends[0].nbytes, recvs[0].nbytes, op, root, plan)
+        try:
+            launcher = self._launchers[key]
+        except (KeyError, TypeError):
+            launcher = None
+        if launcher is None:
+            launcher = runtime.prepare(self.launch_for(*key))
+            if len(self._launchers) >= _MOST_LAUNCHERS:
+                self._launchers.clear()
+            self._launchers[key] = launcher
+        launcher(sends, recvs, stream)
+        if self._alarm[0] and runtime.synchronous:
+            self.check()
+
+    def launch_for(
+        self,
+        collective: str,
+        dtype: Dtype,
+        send_bytes: int,
+        recv_bytes: int,
+        op: Any,
+        root: Any,
+        plan: Any,
+    ) -> Launch:
+        if collective in REDUCING:
+            check_op(op)
+        if not hasattr(root, "__index__"):
+            raise TypeError(f"root must be a rank's number, not {root!r}")
+        if not 0 <= root < self.world:
+            raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
+        message = Message(collective, dtype, max(send_bytes, recv_bytes), self.world)
+        if plan is None:
+            plan = self.plan(message)
+        elif isinstance(plan, Plan):
+            # It may come from another message or Comm, so see that it fits this one.
+            plan = self.plan(
+                message,
+                kernel=plan.kernel,
+                lanes=plan.lanes,
+                ctas_per_lane=plan.ctas_per_lane,
+                slot_bytes=plan.slot_bytes or None,
+            )
+        else:
+            raise TypeError(f"plan must come from comm.plan(...), not be a {type(plan).__name__}")
+        launch = Launch(message, op, operator.index(root), plan)
+        if self._logged is not None and (collective, dtype, plan) not in self._logged:
+            self._logged.add((collective, dtype, plan))
+            where = f"rank {', '.join(map(str, self.ranks))} of {self.world}"
+            logger.info("%s: %s over %s: %s", where, launch, self.runtime.transport, plan)
+        return launch
+
+    def plan(self, message: Message, **overrides: object) -> Plan:
+        self.check_open()
+        if message.collective in REDUCING:
+            check_reducible(message.dtype)
+        return self.chooser.choose(message, from_arguments(**overrides))
+
+    def warmup(self, collectives: Iterable[str], dtypes: list[Dtype], ops: list[str]) -> None:
+        self.check()
+        launches = []
+        for collective in collectives:
+            for dtype in dtypes:
+                message = Message(collective, dtype, 0, self.world)
+                for kernel in KERNELS:
+                    plan = self.plan(message, kernel=kernel, lanes=1, ctas_per_lane=1)
+                    for op in ops if collective in REDUCING else [None]:
+                        launches.append(Launch(message, op, 0, plan))
+        self.runtime.load(launches)
+
+    def check_open(self) -> None:
+        if self._alarm is _STOPPED:
+            raise CommClosed("this Comm is closed; make a new one")
+
+    def check(self) -> None:
+        with self._lock:
+            self.check_open()
+            if self._failure is None and self._alarm[0]:
+                self._failure = self.runtime.board.diagnose()
+        if self._failure is not None:
+            raise type(self._failure)(*self._failure.args)
+
+    def sync(self) -> None:
+        self.check_open()
+        try:
+            self.runtime.sync()
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+        self.check()
+
+    def abort(self) -> None:
+        # No lock: this is called from other threads and from signal handlers. It also works while
+        # close() waits, to cut that short.
+        self.runtime.board.abort()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._alarm is _STOPPED:
+                return
+            self._alarm = _STOPPED
+        self._finalizer.detach()
+        self._launchers.clear()
+        _release(self.runtime, self.group)
+        board = self.runtime.board
+        if board.alarmed and self._failure is None and not board.aborted_here:
+            logger.warning("a Comm was closed with a failure that nobody saw: %s", board.diagnose())
+        board.release()

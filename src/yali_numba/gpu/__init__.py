@@ -1,0 +1,1 @@
+"""The GPU runtime: driver calls, memory, compiled kernels and launches."""

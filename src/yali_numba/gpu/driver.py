@@ -1,0 +1,38 @@
+"""Calling the CUDA driver, with its status codes turned into exceptions."""
+
+import threading
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ..errors import YaliError
+
+__all__ = ["LAUNCH_LOCK", "DriverError", "checked", "cu", "device_count"]
+
+# Loading a module or freeing memory blocks until running kernels end. Between the launches of two
+# ranks that would be a deadlock, so the whole process does one or the other under this lock.
+LAUNCH_LOCK = threading.RLock()
+
+
+class DriverError(YaliError):
+    """The driver refused a call."""
+
+
+def checked(returned: tuple[Any, ...], doing: str = "a driver call") -> Any:
+    """The value that a driver call gave beside its status: None, the value, or a tuple of them."""
+    status, *values = returned
+    if status:
+        raise DriverError(f"{doing} failed with {status.name}")
+    return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def device_count() -> int:
+    """Start the driver and count the GPUs. Raises if there is no driver or no GPU."""
+    try:
+        checked(cu.cuInit(0), "starting CUDA")
+    except (RuntimeError, OSError) as error:
+        cause = str(error) if isinstance(error, DriverError) else "no NVIDIA driver was found"
+        raise YaliError(
+            f'no usable GPU: {cause}; check nvidia-smi, or use "cpu" devices for the emulator'
+        ) from None
+    return int(checked(cu.cuDeviceGetCount()))

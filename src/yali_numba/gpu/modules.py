@@ -1,0 +1,56 @@
+"""Kernels loaded on a GPU. They stay loaded, and serve every Comm of the process."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..errors import YaliError
+from ..kernels.variant import Variant
+from . import cache
+from .blocks import entry_name, resident_blocks
+from .device import Gpu
+from .driver import LAUNCH_LOCK, checked, cu
+
+_loaded: dict[tuple[Gpu, Variant], Any] = {}
+
+
+def load(gpus: Sequence[Gpu], variants: Iterable[Variant], processors: int) -> None:
+    """Load on every GPU before anything is launched on any."""
+    pairs = [(gpu, variant) for variant in variants for gpu in gpus]
+    missing = [pair for pair in dict.fromkeys(pairs) if pair not in _loaded]
+    if missing:
+        cache.fill_in_parallel([(variant, gpu.arch) for gpu, variant in missing], processors)
+    for gpu, variant in missing:
+        cubin = cache.cubin_for(variant, gpu.arch)
+        with LAUNCH_LOCK, gpu.current():
+            if (gpu, variant) not in _loaded:
+                _loaded[gpu, variant] = _load(gpu, variant, cubin)
+
+
+def function(gpu: Gpu, variant: Variant) -> Any:
+    return _loaded[gpu, variant]
+
+
+def _load(gpu: Gpu, variant: Variant, cubin: bytes) -> Any:
+    # A first call may come inside a graph capture, whose strict mode forbids what loading does.
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        module = checked(cu.cuModuleLoadData(cubin), f"loading {variant} on GPU {gpu.index}")
+        kernel = checked(cu.cuModuleGetFunction(module, entry_name(variant).encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cu.cuFuncSetAttribute(kernel, limit, variant.shared_bytes))
+        occupancy = checked(
+            cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                kernel, variant.threads, variant.shared_bytes
+            )
+        )
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+    measured = occupancy * gpu.capacity.multiprocessors
+    planned = resident_blocks(gpu.capacity, variant.kernel, variant.world)
+    if measured < planned:
+        raise YaliError(
+            f"{gpu.name} holds {measured} blocks of {variant}, but plans count on {planned}; "
+            "please report this with the output of `yali info`"
+        )
+    return kernel

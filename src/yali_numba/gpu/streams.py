@@ -1,0 +1,135 @@
+"""Streams: reading the caller's, and keeping a rank's calls in order across them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ..arguments import per_rank
+from ..arrays import LEGACY_STREAM, Buffer, Stream
+from .device import Gpu
+from .driver import checked, cu
+from .memory import in_context
+
+_LEGACY_HANDLES = (0, 1)
+_PER_THREAD_HANDLE = 2
+
+
+def read_streams(given: Any, sends: Sequence[Buffer], ranks: Sequence[int]) -> list[Stream]:
+    """Each rank's stream: the one given, or else the current one of its array's framework."""
+    if given is None:
+        return [send.current_stream(send) for send in sends]
+    if not isinstance(given, list | tuple):
+        given = [given] * len(ranks)
+    elif len(given) != len(ranks):
+        per_rank("stream", given, ranks, "stream")
+    try:
+        return [(entry.cuda_stream, entry) for entry in given]  # torch's, without the detours
+    except AttributeError:
+        return [_read_stream(*entry) for entry in zip(given, sends, ranks, strict=True)]
+
+
+def _read_stream(given: Any, send: Buffer, rank: int) -> Stream:
+    if given is None:
+        return send.current_stream(send)
+    if hasattr(given, "__cuda_stream__"):
+        protocol = given.__cuda_stream__
+        return int((protocol() if callable(protocol) else protocol)[1] or 0), given
+    for name in ("cuda_stream", "ptr"):
+        if hasattr(given, name):
+            return int(getattr(given, name)), given
+    if isinstance(given, cu.CUstream) or (type(given) is not bool and hasattr(given, "__index__")):
+        handle = int(given)
+        if handle in _LEGACY_HANDLES:
+            return LEGACY_STREAM
+        # The driver would follow a small number as a pointer, and crash.
+        if handle == _PER_THREAD_HANDLE or 1 << 16 <= handle < 1 << 64:
+            return handle, None
+        raise ValueError(f"stream of rank {rank} is {handle}, which is not a stream's handle")
+    raise TypeError(
+        f"stream of rank {rank} is a {type(given).__name__}; pass a handle, a framework's stream "
+        "or an object with __cuda_stream__"
+    )
+
+
+def is_legacy(handle: int) -> bool:
+    return handle in _LEGACY_HANDLES
+
+
+def is_lasting(stream: Stream) -> bool:
+    """Whether the handle will still name this stream at the next call, on whichever thread."""
+    return stream[1] is not None and stream[0] != _PER_THREAD_HANDLE
+
+
+def new_event(gpu: Gpu, undo: ExitStack) -> Any:
+    event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    undo.callback(in_context, gpu, cu.cuEventDestroy, event)
+    return event
+
+
+def is_done(event: Any) -> bool:
+    returned = cu.cuEventQuery(event)
+    if returned[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    checked(returned, "waiting for the GPU")
+    return True
+
+
+def capture_of(handle: int) -> int | None:
+    """The number of the graph capture that a stream is in, if any."""
+    if is_legacy(handle):
+        return None
+    status, number = checked(cu.cuStreamGetCaptureInfo(handle), "looking at a stream")[:2]
+    return int(number) if status else None
+
+
+class CallOrder:
+    """Makes each of one rank's calls wait for the one before, when the stream changes.
+
+    The event that marks the last call is recorded only once it is needed, so a run of calls on one
+    stream pays nothing. Methods are called in the context of the rank's GPU.
+    """
+
+    def __init__(self, gpu: Gpu, undo: ExitStack) -> None:
+        self.gpu = gpu
+        with gpu.current():
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.private = int(checked(cu.cuStreamCreate(flags), "making a stream"))
+            undo.callback(in_context, gpu, cu.cuStreamDestroy, self.private)
+            self._last_call, self._link = new_event(gpu, undo), new_event(gpu, undo)
+        self._unmarked: Stream | None = None  # the last plain call's, until its event is recorded
+        self._captured: tuple[int, int] | None = None  # the last captured call's capture and stream
+
+    def link(self, earlier: int, later: int) -> None:
+        """Make one stream wait for what another holds now."""
+        checked(cu.cuEventRecord(self._link, earlier), "recording an event")
+        checked(cu.cuStreamWaitEvent(later, self._link, 0), "waiting for an event")
+
+    def before_launch(self, stream: Stream) -> bool:
+        """Returns whether the call is a plain one, and not being captured."""
+        handle = stream[0]
+        capture = capture_of(handle)
+        other = self._unmarked[0] if self._unmarked and self._unmarked[0] != handle else None
+        if capture is None:
+            self._captured = None
+            if other is not None or self._unmarked is None:
+                checked(cu.cuStreamWaitEvent(handle, self.mark(), 0), "waiting for the last call")
+            return True
+        # The caller orders a replay against other calls. We order the calls within it.
+        if other is not None and capture_of(other) == capture:
+            self.link(other, handle)
+        if self._captured and self._captured[0] == capture and self._captured[1] != handle:
+            self.link(self._captured[1], handle)
+        self._captured = capture, handle
+        return False
+
+    def after_plain_launch(self, stream: Stream) -> None:
+        self._unmarked = stream
+        if not is_lasting(stream):
+            self.mark()
+            self._unmarked = None
+
+    def mark(self) -> Any:
+        """An event that is done once the last plain call is."""
+        if self._unmarked is not None and capture_of(self._unmarked[0]) is None:
+            checked(cu.cuEventRecord(self._last_call, self._unmarked[0]), "recording an event")
+        return self._last_call

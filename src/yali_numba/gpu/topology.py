@@ -1,0 +1,63 @@
+"""Which GPUs a group has, and what follows for its transport, table and grids."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+from ..errors import YaliError
+from ..group.base import Group, gather
+from ..kernels.layout import MAX_BLOCKS
+from ..kernels.variant import KERNELS
+from .blocks import Capacity, resident_blocks
+from .device import Gpu
+from .driver import checked, cu
+
+
+class Topology(NamedTuple):
+    """The same on every rank."""
+
+    uuids: list[str]  # by rank: a GPU's index differs between processes
+    capacities: list[Capacity]
+
+    @property
+    def one_gpu(self) -> bool:
+        return len(set(self.uuids)) == 1
+
+    def most_blocks(self) -> dict[str, int]:
+        """Blocks that wait on each other must be resident together, with room for a second Comm."""
+        world, sharing = len(self.uuids), Counter(self.uuids)
+        limits = {}
+        for kernel in KERNELS:
+            shares = [
+                resident_blocks(capacity, kernel, world) // (2 * sharing[uuid])
+                for uuid, capacity in zip(self.uuids, self.capacities, strict=True)
+            ]
+            limits[kernel] = min(MAX_BLOCKS, *shares)
+        if min(limits.values()) < 2:
+            raise YaliError(f"the GPU is too small for {max(sharing.values())} ranks; use fewer")
+        return limits
+
+    def default_table(self, transport: str) -> str:
+        return "host" if transport == "host" else "shared-gpu" if self.one_gpu else "nvlink"
+
+
+def survey(group: Group, gpus: Sequence[Gpu]) -> Topology:
+    everyone = gather(group, "GPUs", [(gpu.uuid, tuple(gpu.capacity)) for gpu in gpus])
+    return Topology([uuid for uuid, _ in everyone], [Capacity(*limits) for _, limits in everyone])
+
+
+def pair_without_peer_access(gpus: Sequence[Gpu]) -> tuple[Gpu, Gpu] | None:
+    for gpu, peer in permutations(dict.fromkeys(gpus), 2):
+        if not checked(cu.cuDeviceCanAccessPeer(gpu.handle, peer.handle)):
+            return gpu, peer
+    return None
+
+
+def enable_peer_access(gpus: Sequence[Gpu]) -> None:
+    """Open each GPU's plain allocations to the others. It stays on: frameworks may share it."""
+    for gpu, peer in permutations(dict.fromkeys(gpus), 2):
+        with gpu.current():
+            returned = cu.cuCtxEnablePeerAccess(peer.context, 0)
+        if returned[0] != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+            checked(returned, f"enabling access from GPU {gpu.index} to GPU {peer.index}")

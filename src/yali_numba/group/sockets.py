@@ -1,0 +1,138 @@
+"""A group with one process per rank on one machine, joined by Unix sockets.
+
+Sockets carry what MPI and torch cannot: file descriptors, and the news that a process has died.
+Their names are abstract, so nothing is left on disk, and only the same user may connect.
+"""
+
+import json
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ..errors import CommTimeout, RankMismatch, YaliError
+from .base import Note, name_ranks
+
+_MOST_BYTES = 1 << 16
+_MOST_DESCRIPTORS = 8
+_CREDENTIALS = struct.Struct("3i")  # process, user, group
+
+
+def listen() -> tuple[socket.socket, str]:
+    """A socket for peers to connect to, and its name."""
+    name = f"yali-{secrets.token_hex(16)}"
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(f"\0{name}")
+    listener.listen(64)
+    return listener, name
+
+
+def _is_our_user(link: socket.socket) -> bool:
+    raw = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
+
+
+def _readable(link: socket.socket, deadline: float) -> bool:
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
+    while not poller.poll(1e3 * min(60.0, max(0.0, deadline - time.monotonic()))):
+        if time.monotonic() >= deadline:
+            return False
+    return True
+
+
+class SocketGroup:
+    def __init__(
+        self, rank: int, names: Sequence[str], listener: socket.socket, timeout: float
+    ) -> None:
+        """Connect to each lower rank's listener, and let each higher rank connect to ours."""
+        self.world_size = len(names)
+        self.ranks: tuple[int, ...] = (rank,)
+        self._timeout = timeout
+        self._links: dict[int, socket.socket] = {}
+        deadline = time.monotonic() + timeout
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            for peer in range(rank):
+                self._connect(peer, names[peer])
+            while missing := set(range(rank + 1, len(names))) - self._links.keys():
+                if not _readable(listener, deadline):
+                    raise self._absent(missing, "connecting")
+                self._accept(listener, missing, deadline)
+            undo.pop_all()
+
+    def _connect(self, peer: int, name: str) -> None:
+        link = self._links[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            link.settimeout(min(self._timeout, 1e6))
+            link.connect(f"\0{name}")
+            link.settimeout(None)
+            link.send(bytes(self.ranks))
+        except OSError as error:
+            raise CommTimeout(f"rank {peer} left before set-up had finished") from error
+        if not _is_our_user(link):
+            raise YaliError(f"rank {peer} runs as another user; start all ranks as one user")
+
+    def _accept(self, listener: socket.socket, missing: set[int], deadline: float) -> None:
+        link, _ = listener.accept()
+        hello = link.recv(1) if _is_our_user(link) and _readable(link, deadline) else b""
+        if hello and hello[0] in missing:
+            self._links[hello[0]] = link
+        else:
+            link.close()
+
+    def exchange(self, step: str, notes: Sequence[Note]) -> list[Note]:
+        (ours,) = notes
+        self._tell({"step": step, "value": ours.value}, ours.descriptors)
+        deadline = time.monotonic() + self._timeout
+        heard = {self.ranks[0]: ours}
+        with ExitStack() as undo:
+            for peer, link in self._links.items():
+                if _readable(link, deadline):
+                    heard[peer] = self._hear(peer, step, undo)
+            if absent := self._links.keys() - heard.keys():
+                raise self._absent(absent, step)
+            undo.pop_all()
+        return [heard[rank] for rank in range(self.world_size)]
+
+    def _tell(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+        for link in self._links.values():
+            with suppress(ConnectionError):  # Reading from this peer will say what became of it.
+                socket.send_fds(link, [json.dumps(message).encode()], descriptors)
+
+    def _hear(self, peer: int, step: str, undo: ExitStack) -> Note:
+        arguments = self._links[peer], _MOST_BYTES, _MOST_DESCRIPTORS
+        try:
+            raw, descriptors, _, _ = socket.recv_fds(*arguments)
+        except ConnectionResetError:  # It left our notes unread. Its last words come next.
+            raw, descriptors, _, _ = socket.recv_fds(*arguments)
+        for descriptor in descriptors:
+            undo.callback(os.close, descriptor)
+        if not raw:
+            raise CommTimeout(f"rank {peer} exited or closed its Comm before step {step!r}")
+        message = json.loads(raw)
+        if "error" in message:
+            raise YaliError(f"rank {peer} failed: {message['error']}")
+        if message["step"] != step:
+            raise RankMismatch(
+                f"rank {peer} is at step {message['step']!r} and rank {self.ranks[0]} at {step!r}; "
+                "every rank must make the same collective calls in the same order"
+            )
+        return Note(message["value"], tuple(descriptors))
+
+    def _absent(self, ranks: set[int], step: str) -> CommTimeout:
+        return CommTimeout(
+            f"{name_ranks(ranks)} did not reach step {step!r} within {self._timeout:g} s"
+        )
+
+    def fail(self, error: BaseException) -> None:
+        self._tell({"error": f"{type(error).__name__}: {error}"[:2000]})
+
+    def close(self) -> None:
+        while self._links:
+            self._links.popitem()[1].close()

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import gpu
+
+_COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+settings.register_profile("quick", derandomize=True, max_examples=25, **_COMMON)
+settings.register_profile("long", max_examples=500, print_blob=True, **_COMMON)
+settings.load_profile("quick")
+
+# The tests set these themselves where they want them.
+for _name in [name for name in os.environ if name.startswith("YALI_")]:
+    if _name != "YALI_CACHE_DIR":
+        del os.environ[_name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if reason := gpu.why_no_gpu():
+            pytest.skip(reason)
+        gpu.compile_ahead()
+
+
+@pytest.fixture(params=["cpu", pytest.param(0, id="gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the emulator, and again on the first GPU."""
+    return request.param

@@ -1,0 +1,59 @@
+"""Whether there is a GPU, and the kernels that the GPU tests use."""
+
+import itertools
+import os
+from functools import cache
+
+from yali_numba import YaliError
+from yali_numba.dtypes import as_dtype
+from yali_numba.gpu import cache as kernel_cache
+from yali_numba.gpu.blocks import block_threads
+from yali_numba.kernels.variant import Variant
+
+from .reference import DTYPES, KERNELS, OPS
+
+# Compiling every variant would take an hour. Here each dtype meets each op, and each world size
+# meets every kernel and several dtypes and ops.
+COVERING = [
+    ("allreduce", dtype, op, (2, 3, 4, 8, 1, 5, 6, 7)[index % 8])
+    for index, (dtype, op) in enumerate(itertools.product(DTYPES, OPS))
+] + [
+    ("reduce_scatter", "float32", "sum", 2),
+    ("reduce_scatter", "bfloat16", "avg", 3),
+    ("reduce_scatter", "int64", "max", 8),
+    ("allgather", "float32", None, 2),
+    ("allgather", "uint8", None, 3),
+    ("allgather", "int16", None, 8),
+    ("broadcast", "float32", None, 2),
+    ("broadcast", "uint8", None, 4),
+    ("broadcast", "complex128", None, 7),
+]
+_EVERYDAY = [
+    *[("allreduce", "float32", "sum", world) for world in (3, 4, 8)],
+    *[("allreduce", dtype, "sum", 2) for dtype in ("float16", "bfloat16", "int32")],
+    ("allreduce", "float32", "max", 2),
+]
+
+
+@cache
+def why_no_gpu():
+    try:
+        from yali_numba.gpu.device import open_gpu
+
+        open_gpu(0)
+    except (ImportError, ValueError, YaliError) as error:
+        return f"needs a GPU ({error})"
+    return None
+
+
+@cache
+def compile_ahead():
+    from yali_numba.gpu.device import open_gpu
+
+    variants = [
+        Variant(kernel, collective, as_dtype(dtype), op, world, block_threads(kernel, world))
+        for collective, dtype, op, world in COVERING + _EVERYDAY
+        for kernel in KERNELS
+    ]
+    arch = open_gpu(0).arch
+    kernel_cache.fill_in_parallel([(v.simplest(), arch) for v in variants], os.cpu_count())

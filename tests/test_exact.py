@@ -1,0 +1,87 @@
+"""Every kernel gives the reference's bits and writes nothing else, on the emulator and the GPU."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import yali_numba as yali
+
+from support.calls import cases, run_case, run_cases
+from support.gpu import COVERING
+from support.reference import DTYPES, KERNELS, OPS
+
+
+def calls_on(device, collective, dtype, op, world, kernel):
+    if device == "cpu":
+        most_bytes = (1200 if kernel == "packet" else 6000) // (1 + world // 3)
+    else:
+        most_bytes = 200_000 if kernel == "packet" else 600_000
+    return cases(
+        collective=collective,
+        dtype=dtype,
+        op=op,
+        world=world,
+        kernel=kernel,
+        most_bytes=most_bytes // (1 if collective == "allreduce" else 2),
+        most_lanes=3 if device == "cpu" else 8,
+    )
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("collective", "dtype", "op", "world"), COVERING)
+def test_kernel_matches_the_reference(device, collective, dtype, op, world, kernel):
+    with yali.Comm([device] * world, timeout=10) as comm:
+
+        @settings(max_examples=settings().max_examples // 3)
+        @given(calls_on(device, collective, dtype, op, world, kernel))
+        def check(case):
+            run_cases(comm, device, [case])
+
+        check()
+
+
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.parametrize("world", [2, 3, 4, 8])
+def test_any_call_may_follow_any_other(device, world, transport):
+    """Over `host` no array can be addressed, so flash stages through the workspace."""
+    variants = [variant for variant in COVERING if variant[3] == world]
+    any_call = st.one_of(
+        calls_on(device, *variant, kernel) for variant in variants for kernel in KERNELS
+    )
+    with yali.Comm([device] * world, timeout=10, transport=transport, seed=world) as comm:
+
+        @settings(max_examples=settings().max_examples // 2)
+        @given(st.lists(any_call, min_size=2, max_size=5))
+        def check(calls):
+            run_cases(comm, device, calls)
+
+        check()
+
+
+@given(st.data(), st.sampled_from(DTYPES), st.sampled_from(OPS), st.integers(1, 8), st.integers())
+def test_any_dtype_op_world_and_schedule_on_the_emulator(data, dtype, op, world, seed):
+    kernel = data.draw(st.sampled_from(KERNELS))
+    with yali.Comm(["cpu"] * world, seed=seed) as comm:
+        run_cases(comm, "cpu", [data.draw(calls_on("cpu", "allreduce", dtype, op, world, kernel))])
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 5, 31, 32, 33, 1025])
+def test_counts_around_a_vector_and_a_tile(device, kernel, count):
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        for places in [(0, 0, False)], [(0, 0, True)], [(1, 2, False), (3, 0, True)]:
+            run_case(comm, device, count, plan={"kernel": kernel}, places=places)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_ranks_are_combined_in_order_and_rounded_once(kernel):
+    # Any other order of the first gives 0 or 2; rounding after each step of the second gives 2048.
+    for dtype, terms, total in (
+        ("float32", [1, 1e8, -1e8, 1], 1),
+        ("float16", [2048, 1, 1, 0], 2050),
+    ):
+        arrays = [np.full(100, term, dtype) for term in terms]
+        with yali.Comm(["cpu"] * 4) as comm:
+            comm.allreduce(arrays, plan=comm.plan(100, dtype, kernel=kernel))
+        assert all((array == total).all() for array in arrays)
