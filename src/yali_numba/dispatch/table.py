@@ -209,7 +209,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "dtypes": _several(lambda name: as_dtype(str(name)).name),
     "from": _integer(0, _LARGEST_SIZE, parse_size),
     "up_to": _integer(0, _LARGEST_SIZE, parse_size),
-    "use": _word(KERNELS),
+    "use": _word((*KERNELS, "nccl")),
     "lanes": _integer(1, MAX_LANES, _count),
     "ctas_per_lane": _integer(1, MAX_BLOCKS, _count),
     "slot_bytes": _slot_bytes,
