@@ -1,0 +1,134 @@
+"""Calls keep stream order, on any streams, and replay from CUDA graphs."""
+
+import random
+
+import pytest
+
+import yali_numba as yali
+
+from support.reference import KERNELS
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.gpu
+
+DELAY = 20_000_000  # clock cycles, about 10 ms
+
+
+def whole_numbers(world, count):
+    """Their sums are exact, so torch's own sum is a reference."""
+    return list(torch.randint(-999, 999, (world, count), device=0).float())
+
+
+@pytest.fixture
+def comm():
+    with yali.Comm([0, 0], timeout=10) as comm:
+        comm.warmup()
+        torch.cuda._sleep(1)
+        yield comm
+
+
+def test_a_call_runs_on_the_current_stream_without_waiting_on_the_host(comm):
+    inputs = whole_numbers(2, 4096)
+    arrays = [torch.zeros_like(values) for values in inputs]
+    torch.cuda.synchronize()
+    for stream in torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream():
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(30 * DELAY)
+            for array, values in zip(arrays, inputs, strict=True):
+                array.copy_(values)
+            comm.allreduce(arrays)
+            assert not stream.query()
+            assert torch.equal(arrays[1].clone(), sum(inputs))
+
+
+@pytest.mark.parametrize("spell", [lambda s: s, lambda s: s.cuda_stream], ids=["object", "handle"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_calls_run_in_call_order_across_streams(comm, kernel, spell):
+    arrays = whole_numbers(2, 4096)
+    wanted, plan = sum(arrays) * 2**8, comm.plan(4096, "fp32", kernel=kernel)
+    pairs = [[torch.cuda.Stream(), torch.cuda.Stream()] for _ in range(2)]
+    pairs.append([torch.cuda.default_stream(), pairs[0][0]])
+    torch.cuda.synchronize()
+    for turn in range(9):
+        with torch.cuda.stream(pairs[turn % 3][turn % 2]):
+            torch.cuda._sleep(DELAY // (1 + turn % 3))
+        comm.allreduce(arrays, stream=[spell(stream) for stream in pairs[turn % 3]], plan=plan)
+    comm.sync()
+    assert all(torch.equal(array, wanted) for array in arrays)
+
+
+@pytest.mark.parametrize("count", [1024, 2**16, 2**22])
+def test_eight_ranks_on_the_default_stream(count):
+    with yali.Comm([0] * 8, timeout=10) as comm:
+        for _ in range(20):
+            arrays = whole_numbers(8, count)
+            wanted = sum(arrays)
+            comm.allreduce(arrays)
+            assert all(torch.equal(array, wanted) for array in arrays)
+        comm.sync()
+
+
+def test_two_comms_fill_the_gpu_at_once(comm):
+    with yali.Comm([0, 0], timeout=10) as other:
+        jobs = []
+        for each, kernel in (comm, "flash"), (other, "stream"):
+            sends = whole_numbers(2, 2**24)
+            recvs, streams = (
+                [torch.empty_like(x) for x in sends],
+                [torch.cuda.Stream() for _ in sends],
+            )
+            jobs.append((each, sends, recvs, streams, each.plan(2**24, "fp32", kernel=kernel)))
+        torch.cuda.synchronize()
+        # Each Comm's first rank takes its place on the GPU before either's second rank starts.
+        for _, _, _, streams, _ in jobs:
+            with torch.cuda.stream(streams[1]):
+                torch.cuda._sleep(DELAY)
+        for each, sends, recvs, streams, plan in jobs * 20:
+            each.allreduce(sends, recvs, stream=streams, plan=plan)
+        for each, sends, recvs, _, _ in jobs:
+            each.sync()
+            assert all(torch.equal(recv, sum(sends)) for recv in recvs)
+
+
+@pytest.mark.parametrize("world", [2, 4, 8])
+def test_graphs_replay_in_any_order_among_plain_calls(world):
+    with yali.Comm([0] * world, timeout=10) as comm:
+        graphs = []
+        for count, kernel in (1000, "packet"), (300_000, "flash"), (2_000_000, "stream"):
+            arrays, graph = whole_numbers(world, count), torch.cuda.CUDAGraph()
+            plan = comm.plan(count, "fp32", kernel=kernel)
+            with torch.cuda.graph(graph):
+                comm.allreduce(arrays, plan=plan)
+                comm.allreduce(arrays, plan=plan)
+            graphs.append((graph, arrays))
+        shuffled = random.Random(world)
+        for _ in range(40):
+            graph, arrays = shuffled.choice(graphs)
+            for array, values in zip(arrays, whole_numbers(world, len(arrays[0])), strict=True):
+                array.copy_(values)
+            wanted = sum(arrays) * world
+            graph.replay()
+            if shuffled.random() < 0.5:
+                comm.allreduce(arrays)
+                wanted *= world
+            assert all(torch.equal(array, wanted) for array in arrays)
+        comm.sync()
+
+
+def test_calls_on_different_streams_of_one_capture_keep_their_order(comm):
+    arrays, graph = whole_numbers(2, 4096), torch.cuda.CUDAGraph()
+    wanted = sum(arrays) * 4
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    with torch.cuda.graph(graph):
+        origin = torch.cuda.current_stream()
+        for stream in streams:
+            stream.wait_stream(origin)
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(DELAY)
+        for pair in streams[:2], streams[2:], streams[:2]:
+            comm.allreduce(arrays, stream=pair)
+        for stream in streams:
+            origin.wait_stream(stream)
+    graph.replay()
+    assert all(torch.equal(array, wanted) for array in arrays)
+    comm.check()

@@ -1,0 +1,23 @@
+"""Ways into a Comm for states that its public API takes hours to reach, or never does."""
+
+import numpy as np
+
+from yali_numba.kernels.layout import TICKET, TICKETS_PER_CALL
+
+
+def skip_calls(comm, count):
+    """Advance the device's call numbers as if `count` calls had been made."""
+    comm.sync()
+    runtime = comm._engine.runtime
+    for index, state in enumerate(runtime.states):
+        if runtime.synchronous:
+            np.frombuffer(state.view, np.int64)[TICKET // 8] += count * TICKETS_PER_CALL
+            continue
+        from yali_numba.gpu.driver import checked, cu
+
+        ticket = np.zeros(1, np.int64)
+        with runtime.gpus[index].current():
+            checked(cu.cuMemcpyDtoH(ticket, state + TICKET, 8))
+            ticket += count * TICKETS_PER_CALL
+            checked(cu.cuMemcpyHtoD(state + TICKET, ticket, 8))
+            checked(cu.cuCtxSynchronize())

@@ -1,0 +1,184 @@
+"""A bad argument raises before any launch, writes nothing and leaves the Comm usable."""
+
+import numpy as np
+import pytest
+
+import yali_numba as yali
+
+from support.calls import run_case
+
+torch = pytest.importorskip("torch")
+
+
+def ones(device, *shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=device)
+
+
+# Each gets a Comm and a good send and recv, of 8 x 8 per rank.
+REFUSED = {
+    "strided": (lambda c, x, y: c.allreduce([x[0], x[1][:, ::2]]), "send of rank 1 .*contiguous"),
+    "transposed": (lambda c, x, y: c.allreduce(x, [y[0].T, y[1]]), "recv of rank 0 .*contiguous"),
+    "expanded": (
+        lambda c, x, y: c.allreduce([x[0], x[1][0].expand(8, 8)], y),
+        "send of rank 1 .*contiguous",
+    ),
+    "list": (lambda c, x, y: c.allreduce([x[0], [1.0] * 64]), "send of rank 1 is a list"),
+    "bare": (lambda c, x, y: c.allreduce(x[0]), "drives 2 ranks; pass a list"),
+    "too few": (lambda c, x, y: c.allreduce(x, y[:1]), "recv has 1 entries"),
+    "op second": (lambda c, x, y: c.allreduce(x, "max"), "recv of rank 0 is a str.*op by keyword"),
+    "op": (lambda c, x, y: c.allreduce(x, y, op="mean"), "unknown op 'mean'.*'avg'"),
+    "op type": (lambda c, x, y: c.allreduce(x, y, op=["sum"]), "unknown op"),
+    "counts": (
+        lambda c, x, y: c.allreduce([x[0], x[1][:7]]),
+        "rank 1 passed 56 float32 .* rank 0 passed 64.*same count",
+    ),
+    "dtypes": (
+        lambda c, x, y: c.allreduce([x[0], x[1].view(torch.float16)]),
+        "rank 1 passed 128 float16 .*same dtype",
+    ),
+    "recv size": (lambda c, x, y: c.allreduce(x, [y[0], y[1][:7]]), "recv of rank 1 has 56"),
+    "irreducible": (
+        lambda c, x, y: c.allreduce([t.view(torch.int8) for t in x]),
+        "int8 cannot be reduced",
+    ),
+    "overlap": (
+        lambda c, x, y: c.allreduce([t[:7] for t in x], [y[0][:7], x[1][1:]]),
+        "recv of rank 1 partly overlaps its send",
+    ),
+    "same array": (lambda c, x, y: c.allreduce([x[0], x[0]]), "rank 0 overlaps send of rank 1"),
+    "peer's send": (lambda c, x, y: c.allreduce(x, x[::-1]), "rank 0 overlaps send of rank 1"),
+    "same recv": (lambda c, x, y: c.allreduce(x, [y[0], y[0]]), "rank 0 overlaps recv of rank 1"),
+    "sparse": (
+        lambda c, x, y: c.allreduce([x[0], x[1].to_sparse()]),
+        "send of rank 1 .*dense",
+    ),
+    "meta": (lambda c, x, y: c.allreduce([x[0], x[1].to("meta")]), "send of rank 1 .*meta"),
+    "plan": (lambda c, x, y: c.allreduce(x, y, plan="flash"), r"comm\.plan"),
+    "stream": (lambda c, x, y: c.allreduce(x, y, stream="default"), "stream"),
+    "stream handle": (lambda c, x, y: c.allreduce(x, y, stream=[7, 7]), "stream"),
+    "root": (lambda c, x, y: c.broadcast(x, root=2), "root is 2"),
+    "root type": (lambda c, x, y: c.broadcast(x, root="0"), "root must be"),
+    "uneven": (
+        lambda c, x, y: c.reduce_scatter([t.view(-1)[:7] for t in x], [t[0, :3] for t in y]),
+        "7 elements, which 2 ranks cannot share",
+    ),
+    "gather size": (lambda c, x, y: c.allgather(x, y), "recv of rank 0 has 64 .* needs 128"),
+    "another's part": (
+        lambda c, x, y: c.allgather([t[:4] for t in x], x),
+        "recv of rank 1 partly overlaps its send",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_bad_call_is_refused_and_counts_as_not_made(device, name):
+    call, message = REFUSED[name]
+    sends, recvs = ([ones(device, 8, 8) for _ in range(2)] for _ in range(2))
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(comm, sends, recvs)
+        comm.sync()
+        assert all((tensor == 1).all() for tensor in sends + recvs)
+        run_case(comm, device, 100)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+class OnAGpu:
+    @property
+    def __cuda_array_interface__(self):
+        return {"shape": (8,), "typestr": "<f4", "data": (1 << 40, False), "version": 3}
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.ones(8, "f4")[::-1], "contiguous"),
+        (np.broadcast_to(np.float32(1), 8), "contiguous"),
+        (read_only(np.ones(8, "f4")), "read-only"),
+        (np.ones(33, "u1")[1:].view("f4"), "not aligned"),
+        (np.ones(8, object), "dtype object"),
+        (np.ones(8, ">f4"), ">f4"),
+        (OnAGpu(), "on a GPU"),
+    ],
+)
+def test_bad_numpy_array_is_refused(array, message):
+    with yali.Comm(["cpu"] * 2) as comm:
+        with pytest.raises((TypeError, ValueError), match=f"rank 1 .*{message}"):
+            comm.allreduce([np.ones(8, "f4"), array])
+        run_case(comm, "cpu", 100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("array", [np.ones(8, "f4"), torch.ones(8), OnAGpu()])
+def test_array_off_the_gpu_is_refused(array):
+    with yali.Comm([0, 0]) as comm:
+        with pytest.raises(ValueError, match=r"send of rank 1 is (on the CPU|not in memory)"):
+            comm.allreduce([ones(0, 8), array])
+        run_case(comm, 0, 100)
+
+
+def test_a_send_may_be_read_only_and_shared():
+    send, recvs = read_only(np.arange(5.0)), [np.empty(5), np.empty(5)]
+    with yali.Comm(["cpu"] * 2) as comm:
+        assert comm.allreduce([send, send], recvs) is recvs
+    assert all((recv == 2 * send).all() for recv in recvs)
+
+
+def test_a_lone_rank_takes_its_array_bare_or_listed():
+    send = np.arange(3.0)
+    with yali.Comm(["cpu"]) as comm:
+        assert (comm.allreduce(send, np.empty(3)) == send).all()
+        assert (comm.allreduce([send], (np.empty(3),))[0] == send).all()
+        with pytest.raises(TypeError, match="send of rank 0 is a list"):
+            comm.allreduce([1.0, 2.0])
+
+
+def test_tensors_with_gradients_no_axes_or_no_elements(device):
+    with torch.inference_mode():
+        comm = yali.Comm([device] * 2, timeout=10)
+    with comm:
+        for shape in (4,), (), (0,), (3, 0):
+            tensors = [(ones(device, *shape) * (r + 1)).requires_grad_() for r in range(2)]
+            assert comm.allreduce(tensors) is tensors
+            comm.sync()
+            assert all((tensor == 3).all() for tensor in tensors)
+
+
+def test_an_array_that_only_speaks_dlpack(device):
+    class OnlyDLPack:
+        def __init__(self, tensor):
+            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    tensors = [ones(device, 3, 5) * (rank + 1) for rank in range(2)]
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        with pytest.raises(ValueError, match="contiguous"):
+            comm.allreduce([OnlyDLPack(tensor.T) for tensor in tensors])
+        comm.allreduce([OnlyDLPack(tensor) for tensor in tensors])
+    assert all((tensor == 3).all() for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("devices", "options", "message"),
+    [
+        ([], {}, "0 ranks"),
+        (["cpu"] * 9, {}, "9 ranks"),
+        ("cpu", {}, "one device per rank"),
+        (2, {}, "one device per rank"),
+        (["cpu", 0], {}, "mixes"),
+        (["gpu"], {}, "not a device"),
+        ([-1], {}, "not a device"),
+        (["cpu"], {"timeout": 0}, "timeout"),
+        (["cpu"], {"timeout": float("inf")}, "timeout"),
+        (["cpu"], {"timeout": "5"}, "timeout"),
+        (["cpu"], {"transport": "nvlink"}, "transport"),
+        (["cpu"], {"tuning": "fastest"}, "fastest.*nvlink"),
+        (["cpu"], {"seed": 1.5}, "seed"),
+    ],
+)
+def test_bad_option_is_refused(devices, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        yali.Comm(devices, **options)
