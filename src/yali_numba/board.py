@@ -45,6 +45,9 @@ class Board:
                 self.words[layout.ABORTED // layout.WORD + rank] = 1
             self.words[layout.ALARM // layout.WORD] = 1
 
+    def failure(self) -> YaliError | None:
+        return self.diagnose() if self.alarmed else None
+
     def diagnose(self) -> YaliError:
         """The cause of the alarm. Every rank reads the same board, so all name the same cause."""
         ranks = range(self._world)

@@ -3,11 +3,13 @@
 import atexit
 import operator
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from . import sharing
 from .arguments import check_buffers, read_arrays
 from .dispatch.overrides import from_arguments
 from .dispatch.plan import Plan
@@ -44,14 +46,24 @@ def _release_orphans() -> None:
 @atexit.register
 def _close_all() -> None:
     """A process that leaves without close() still finishes its calls, so its peers can too."""
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for engine in list(_open):
+        if crashed:  # Spare the peers the wait for their timeout.
+            engine.abort()
         engine.close()
     _release_orphans()
 
 
-# A forked child must not close, or wait for, what its parent still uses.
+def _disown() -> None:
+    """A forked child must not close, or wait for, what its parent still uses."""
+    for engine in _open:
+        engine._finalizer.detach()
+    _open.clear()
+    _orphans.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: atexit.unregister(_close_all))
+    os.register_at_fork(after_in_child=_disown)
 
 
 class Engine:
@@ -65,6 +77,8 @@ class Engine:
         self._logged: set[tuple[Any, ...]] | None = set() if switched_on("YALI_DEBUG") else None
         self._failure: YaliError | None = None
         self._lock = threading.Lock()
+        self._sharing_lock = threading.RLock()
+        group.alarm = self.runtime.board.failure
         self._finalizer = weakref.finalize(self, _orphans.append, (self.runtime, group))
         self._finalizer.atexit = False
         _open.add(self)
@@ -148,6 +162,29 @@ class Engine:
                         launches.append(Launch(message, op, 0, plan))
         self.runtime.load(launches)
 
+    def empty(self, shape: Any, dtype: Any) -> Any:
+        return self._share(sharing.empty, shape, dtype)
+
+    def register(self, array: Any) -> None:
+        self._share(sharing.register, array)
+
+    def unregister(self, array: Any) -> None:
+        self._share(sharing.unregister, array)
+
+    def _share(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        with self._sharing_lock:
+            self.check()
+            try:
+                return step(self.group, self.runtime, *arguments)
+            except BaseException as error:
+                # A refusal leaves the ranks in step. After anything else, the Comm has failed.
+                if self.group.broken or not isinstance(error, Exception):
+                    if isinstance(error, YaliError):
+                        self._failure = type(error)(*error.args)
+                    self.group.fail(error)
+                    self.abort()
+                raise
+
     def check_open(self) -> None:
         if self._alarm is _STOPPED:
             raise CommClosed("this Comm is closed; make a new one")
@@ -181,7 +218,8 @@ class Engine:
             self._alarm = _STOPPED
         self._finalizer.detach()
         self._launchers.clear()
-        _release(self.runtime, self.group)
+        with self._sharing_lock:
+            _release(self.runtime, self.group)
         board = self.runtime.board
         if board.alarmed and self._failure is None and not board.aborted_here:
             logger.warning("a Comm was closed with a failure that nobody saw: %s", board.diagnose())

@@ -1,6 +1,8 @@
 """What a Comm needs from the GPU runtime or the emulator."""
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 from .arrays import Buffer
@@ -9,9 +11,12 @@ from .dispatch.chooser import rank_bytes
 from .dispatch.fit import ring_lanes
 from .dispatch.plan import Plan
 from .dispatch.table import Message
-from .kernels.layout import PRIVATE, Call
+from .dtypes import Dtype
+from .group.base import Group, gather
+from .kernels.layout import MAX_RANKS, PRIVATE, REGION_SHIFTS, WORD, Call
 from .kernels.signature import Signature, signed_name
 from .kernels.variant import Variant
+from .regions import Regions
 
 
 class Launch(NamedTuple):
@@ -63,11 +68,28 @@ class Launch(NamedTuple):
 # Takes the send and recv buffers of the ranks driven here, and the caller's `stream` argument.
 Launcher = Callable[[Sequence[Buffer], Sequence[Buffer], Any], None]
 
+# For each rank, its address of an array less ours. None where peers cannot address the array.
+Shifts = list[int] | None
+
+
+def learn_shifts(group: Group, addresses: Sequence[int]) -> list[int]:
+    """Collective, between processes: given where we find each rank's array, the shifts of ours."""
+    (rank,) = group.ranks
+    everyone = gather(group, "addresses", [list(addresses)])
+    return [theirs[rank] - addresses[rank] for theirs in everyone]
+
+
+def shifts_row(row: int, shifts: Sequence[int]) -> tuple[int, bytes]:
+    """A row's offset in the state, and its contents."""
+    return REGION_SHIFTS + row * MAX_RANKS * WORD, struct.pack(f"{len(shifts)}q", *shifts)
+
 
 class Runtime(Protocol):
     board: Board
     devices: tuple[int, ...]  # of the ranks driven here: a GPU's index, or CPU
+    regions: Regions
     transport: str
+    why_not_peer: str  # what made "auto" choose host, or nothing
     synchronous: bool  # whether a call is over when its launcher returns
     default_table: str
     most_blocks: dict[str, int]  # per rank, by kernel; the same on every rank
@@ -80,6 +102,23 @@ class Runtime(Protocol):
 
     def prepare(self, launch: Launch) -> Launcher:
         """Do once all that does not depend on the arrays or the stream."""
+
+    def allocate(
+        self, shape: tuple[int, ...], dtype: Dtype, undo: ExitStack
+    ) -> tuple[list[Any], Shifts]:
+        """Collective: an array for each rank driven here. It stays valid after `undo`."""
+
+    def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
+        """Collective: let peers address the caller's arrays, until `undo`."""
+
+    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
+        """Fill a row of the state of the one rank driven here."""
+
+    def release(self, undo: ExitStack) -> None:
+        """Wait for the calls made so far, and unwind."""
+
+    def collect(self) -> None:
+        """Free the arrays of `allocate` that nobody holds any more."""
 
     def sync(self) -> None:
         """Wait for the calls made so far. Ctrl-C interrupts this."""

@@ -1,20 +1,26 @@
 """The runtime behind `"cpu"`. The calling thread is its stream: a call is over when it returns."""
 
+import math
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..arrays import CPU, Buffer
 from ..board import Board
+from ..dtypes import Dtype
 from ..errors import CommClosed
+from ..exported import host_array
 from ..group.base import Group, is_local
 from ..group.pages import Pages, share_pages
-from ..kernels.layout import EVERYWHERE, MAX_RANKS, PRIVATE, STATE_BYTES, WORKSPACE_BYTES
+from ..kernels.layout import EVERYWHERE, LINE, MAX_RANKS, STATE_BYTES, WORKSPACE_BYTES
 from ..kernels.variant import KERNELS
 from ..log import log_kernel_time, switched_on
-from ..runtime import Launch, Launcher
+from ..regions import Regions
+from ..runtime import Launch, Launcher, Shifts, learn_shifts, shifts_row
+from ..sizes import round_up
 from .loader import Kernels
 from .primitives import Primitives
 from .scheduler import Grid, Scheduler
@@ -27,11 +33,13 @@ _MOST_BLOCKS = 256
 class EmulatorRuntime:
     default_table = "emulator"
     synchronous = True
+    why_not_peer = ""
 
     def __init__(self, group: Group, transport: str, timeout: float, seed: int) -> None:
         self.devices = (CPU,) * len(group.ranks)
         self.transport = "host" if transport == "host" else "peer"
         self.most_blocks = dict.fromkeys(KERNELS, _MOST_BLOCKS)
+        self.regions = Regions()
         self.board = Board(group, timeout)
         self.workspaces = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
         self.states = [Pages(STATE_BYTES) for _ in group.ranks]
@@ -74,7 +82,37 @@ class EmulatorRuntime:
         self.scheduler.enqueue(rank, grid)
 
     def _region(self, buffer: Buffer) -> int:
-        return EVERYWHERE if is_local(self._group) and self.transport == "peer" else PRIVATE
+        if is_local(self._group) and self.transport == "peer":
+            return EVERYWHERE
+        return self.regions.reach_of(buffer)
+
+    def allocate(
+        self, shape: tuple[int, ...], dtype: Dtype, undo: ExitStack
+    ) -> tuple[list[Any], Shifts]:
+        """All ranks' arrays lie side by side in one mapping, which each array keeps alive."""
+        group, stride = self._group, round_up(max(1, math.prod(shape) * dtype.itemsize), LINE)
+        pages = share_pages(group, "array", group.world_size * stride)
+        arrays = [host_array(pages.view[rank * stride :], shape, dtype) for rank in group.ranks]
+        if self.transport == "host" or is_local(group):
+            return arrays, self.expose((), undo)
+        addresses = [pages.address + rank * stride for rank in range(group.world_size)]
+        return arrays, learn_shifts(group, addresses)
+
+    def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
+        """A process cannot hand out its heap. Flash stages such arrays, so scripts still run."""
+        shares = is_local(self._group) and self.transport == "peer"
+        return [0] * self._group.world_size if shares else None
+
+    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
+        offset, raw = shifts_row(row, shifts)
+        self.states[0].view[offset : offset + len(raw)] = raw
+
+    def release(self, undo: ExitStack) -> None:
+        with self._lock:
+            undo.close()
+
+    def collect(self) -> None:
+        """An array's memory goes with its last reference."""
 
     def _run(
         self, launch: Launch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
@@ -106,4 +144,5 @@ class EmulatorRuntime:
         with self._lock:
             if not self._closed:
                 self._closed = True
+                self.regions.close()
                 del self.workspaces, self.states

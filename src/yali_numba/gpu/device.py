@@ -68,6 +68,11 @@ def open_gpu(index: int) -> Gpu:
     return gpu
 
 
+def visible_gpus() -> list[Gpu]:
+    """Every GPU that this process sees, usable or not. No context is made."""
+    return [Gpu(index) for index in range(device_count())]
+
+
 def current_gpu() -> int | None:
     """The GPU that this thread has chosen through any framework, if it has."""
     torch = sys.modules.get("torch")

@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 
 from ..errors import YaliError
 
-__all__ = ["LAUNCH_LOCK", "DriverError", "checked", "cu", "device_count"]
+__all__ = ["LAUNCH_LOCK", "DriverError", "OutOfMemory", "checked", "cu", "device_count"]
 
 # Loading a module or freeing memory blocks until running kernels end. Between the launches of two
 # ranks that would be a deadlock, so the whole process does one or the other under this lock.
@@ -18,11 +18,16 @@ class DriverError(YaliError):
     """The driver refused a call."""
 
 
+class OutOfMemory(DriverError):
+    """The driver had no memory to give."""
+
+
 def checked(returned: tuple[Any, ...], doing: str = "a driver call") -> Any:
     """The value that a driver call gave beside its status: None, the value, or a tuple of them."""
     status, *values = returned
     if status:
-        raise DriverError(f"{doing} failed with {status.name}")
+        kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
+        raise kind(f"{doing} failed with {status.name}")
     return values[0] if len(values) == 1 else tuple(values) or None
 
 

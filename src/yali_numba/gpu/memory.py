@@ -1,81 +1,13 @@
-"""GPU memory and mapped host memory. Each function hands its clean-up to the caller's ExitStack.
+"""A rank's own GPU memory and mapped host memory. Clean-up goes on the caller's ExitStack."""
 
-GPU memory that peers address is made with cuMemCreate. An importer keeps such memory alive, so a
-rank may still write to a peer that has died.
-"""
-
-import os
+import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ..group.base import Group, Note, is_local
 from ..group.pages import Pages
 from .device import Gpu
 from .driver import checked, cu
-
-
-def _location(gpu: Gpu) -> Any:
-    location = cu.CUmemLocation()
-    location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, gpu.index
-    return location
-
-
-def _descriptor_type() -> Any:
-    return cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-
-
-def _create(gpu: Gpu, nbytes: int, exportable: bool, undo: ExitStack) -> Any:
-    properties = cu.CUmemAllocationProp()
-    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location = _location(gpu)
-    if exportable:
-        properties.requestedHandleTypes = _descriptor_type()
-    doing = f"allocating {nbytes} bytes on GPU {gpu.index}"
-    handle = checked(cu.cuMemCreate(nbytes, properties, 0), doing)
-    undo.callback(cu.cuMemRelease, handle)
-    return handle
-
-
-def _swap_handles(group: Group, step: str, ours: Any, undo: ExitStack) -> list[Any]:
-    exported = cu.cuMemExportToShareableHandle(ours, _descriptor_type(), 0)
-    descriptor = int(checked(exported, "exporting GPU memory"))
-    with ExitStack() as descriptors:
-        descriptors.callback(os.close, descriptor)
-        notes = group.exchange(step, [Note(None, (descriptor,))])
-        theirs = {r: note.descriptors[0] for r, note in enumerate(notes) if r not in group.ranks}
-        for received in theirs.values():
-            descriptors.callback(os.close, received)
-        handles = [ours] * group.world_size
-        for rank, received in theirs.items():
-            imported = cu.cuMemImportFromShareableHandle(received, _descriptor_type())
-            handles[rank] = checked(imported, f"importing the memory of rank {rank}")
-            undo.callback(cu.cuMemRelease, handles[rank])
-    return handles
-
-
-def side_by_side(group: Group, step: str, gpus: Sequence[Gpu], nbytes: int, undo: ExitStack) -> int:
-    """Collective: `nbytes` on each rank's GPU, mapped in rank order from the returned address.
-
-    `nbytes` is a multiple of 2 MiB. The memory is not zeroed.
-    """
-    with gpus[0].current():
-        handles = [_create(gpu, nbytes, not is_local(group), undo) for gpu in gpus]
-        if not is_local(group):
-            handles = _swap_handles(group, step, handles[0], undo)
-        total = nbytes * len(handles)
-        base = int(checked(cu.cuMemAddressReserve(total, 0, 0, 0), "reserving addresses"))
-        undo.callback(cu.cuMemAddressFree, base, total)
-        for rank, handle in enumerate(handles):
-            checked(cu.cuMemMap(base + rank * nbytes, nbytes, 0, handle, 0), "mapping GPU memory")
-            undo.callback(cu.cuMemUnmap, base + rank * nbytes, nbytes)
-        readers = []
-        for gpu in dict.fromkeys(gpus):
-            readers.append(cu.CUmemAccessDesc())
-            readers[-1].location = _location(gpu)
-            readers[-1].flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        checked(cu.cuMemSetAccess(base, total, readers, len(readers)), "opening memory to peers")
-    return base
 
 
 def allocate(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
@@ -106,6 +38,21 @@ def zero(gpu: Gpu, address: int, nbytes: int, stream: int) -> None:
     with gpu.current():
         checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
         checked(cu.cuStreamSynchronize(stream))
+
+
+def upload(gpu: Gpu, address: int, raw: bytes, stream: int) -> None:
+    source = ctypes.create_string_buffer(raw, len(raw))
+    with gpu.current():
+        checked(cu.cuMemcpyHtoDAsync(address, ctypes.addressof(source), len(raw), stream))
+        checked(cu.cuStreamSynchronize(stream))
+
+
+def download(gpu: Gpu, address: int, nbytes: int, stream: int) -> bytes:
+    target = ctypes.create_string_buffer(nbytes)
+    with gpu.current():
+        checked(cu.cuMemcpyDtoHAsync(ctypes.addressof(target), address, nbytes, stream))
+        checked(cu.cuStreamSynchronize(stream))
+    return target.raw
 
 
 def in_context(gpu: Gpu, release: Any, *arguments: Any) -> None:

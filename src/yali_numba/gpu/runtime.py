@@ -3,24 +3,29 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from ..arrays import Buffer
+from .. import sharing
+from ..arrays import Buffer, describe
 from ..board import Board
+from ..dtypes import Dtype
 from ..errors import YaliError
-from ..group.base import Group, is_local
+from ..group.base import Group, is_local, together
 from ..group.pages import share_pages
 from ..kernels.layout import EVERYWHERE, PRIVATE, RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..kernels.variant import Variant
-from ..log import switched_on
-from ..runtime import Launch, Launcher
-from . import memory, modules
+from ..log import logger, switched_on
+from ..regions import Regions
+from ..runtime import Launch, Launcher, Shifts, shifts_row
+from . import memory, modules, probe, shared
 from .blocks import block_threads
 from .device import open_gpu
-from .driver import LAUNCH_LOCK, cu
+from .driver import LAUNCH_LOCK, OutOfMemory
 from .launch import PackedLaunch, Queues
 from .profile import Profiler
-from .topology import enable_peer_access, pair_without_peer_access, survey
+from .topology import check_peer_access, enable_peer_access, survey
 
 
 class GpuRuntime:
@@ -32,56 +37,101 @@ class GpuRuntime:
         self.devices = tuple(devices)
         self.gpus = [open_gpu(device) for device in devices]
         self._group = group
-        if len(devices) > 1 and os.environ.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in (
-            "",
-            "0",
-        ):
+        blocking = os.environ.get("CUDA_LAUNCH_BLOCKING", "").strip() not in ("", "0")
+        if blocking and len(devices) > 1:
             raise YaliError(
                 "with CUDA_LAUNCH_BLOCKING set, the first rank's launch would wait for a rank that "
                 "this process has yet to launch; unset it, or run one process per rank"
             )
         self.topology = survey(group, self.gpus)
         self.most_blocks = self.topology.most_blocks()
-        self.transport = self._choose_transport(transport)
+        self.regions = Regions()
+        self.why_not_peer = ""
+        shared.collect()
+        if transport == "host":
+            self._start("host", timeout)
+        else:
+            self._start_peer_or_host(transport == "peer", timeout)
         self.default_table = self.topology.default_table(self.transport)
-        self.board = Board(group, timeout)
+        if switched_on("YALI_PROFILE_KERNELS"):
+            self.queues.profiler = Profiler(group.ranks, self.gpus)
+
+    def _start_peer_or_host(self, demanded: bool, timeout: float) -> None:
+        """Each step that can fail does so on every rank, so all come to the same answer."""
+        claimed = False
+        try:
+            together(
+                self._group, "peer access", lambda: check_peer_access(self.gpus, self.topology)
+            )
+            claimed = True
+            self._start("peer", timeout)
+        except YaliError as error:
+            if self._group.broken or isinstance(error, OutOfMemory):
+                raise
+            if demanded:
+                raise YaliError(f'{error}; use transport="auto" or "host"') from None
+            self.why_not_peer = str(error)
+            self._start("host", timeout)
+            if claimed and 0 in self._group.ranks:
+                logger.warning('%s; using the slower transport "host"', self.why_not_peer)
+
+    def _start(self, transport: str, timeout: float) -> None:
+        """Allocate everything, or else nothing."""
+        self.transport, self.board = transport, Board(self._group, timeout)
         self._undo = ExitStack()
         try:
             self._allocate()
+            if transport == "peer" and not self.topology.one_gpu:
+                self._probe()
         except BaseException:
-            with LAUNCH_LOCK:
-                self._undo.close()
+            self._free(self._undo)
             raise
-
-    def _choose_transport(self, wanted: str) -> str:
-        pair = None if wanted == "host" else pair_without_peer_access(self.gpus)
-        if pair and wanted == "peer":
-            raise YaliError(
-                f"GPU {pair[0].index} has no peer access to GPU {pair[1].index}; "
-                'use transport="auto" or "host"'
-            )
-        return "host" if pair or wanted == "host" else "peer"
 
     def _allocate(self) -> None:
         group, gpus, undo = self._group, self.gpus, self._undo
-        self.queues = Queues(group.ranks, gpus, self.board, undo)
-        if switched_on("YALI_PROFILE_KERNELS"):
-            self.queues.profiler = Profiler(group.ranks, gpus)
-        self._boards = memory.map_pages(self.board.pages, gpus, undo)
-        self.states = [memory.allocate(gpu, STATE_BYTES, undo) for gpu in gpus]
+        together(group, "state", self._allocate_own)
         if self.transport == "host":
             pages = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
             self._workspaces = memory.map_pages(pages, gpus, undo)
         else:
             enable_peer_access(gpus)
-            base = memory.side_by_side(group, "workspace", gpus, WORKSPACE_BYTES, undo)
-            self._workspaces = [base] * len(gpus)
-        # Set-up ends with a barrier, so no peer writes a flag before its owner has zeroed it.
+            self._workspaces = [shared.workspaces(group, gpus, WORKSPACE_BYTES, undo)] * len(gpus)
+        # A barrier, so that no peer writes a flag before its owner has zeroed it.
+        together(group, "zeroed", self._zero)
+
+    def _allocate_own(self) -> None:
+        gpus, undo = self.gpus, self._undo
+        self.queues = Queues(self._group.ranks, gpus, self.board, undo)
+        self._boards = memory.map_pages(self.board.pages, gpus, undo)
+        self.states = [memory.allocate(gpu, STATE_BYTES, undo) for gpu in gpus]
+
+    def _zero(self) -> None:
         for index, order in enumerate(self.queues.orders):
             memory.zero(order.gpu, self.states[index], STATE_BYTES, order.private)
             if self.transport == "peer":
-                ours = self._workspaces[index] + group.ranks[index] * WORKSPACE_BYTES
+                ours = self._workspaces[index] + self._group.ranks[index] * WORKSPACE_BYTES
                 memory.zero(order.gpu, ours, RINGS, order.private)
+
+    def _probe(self) -> None:
+        group, launch = self._group, probe.probe_launch(self._group.world_size)
+        timeout_ns = int(probe.PROBE_SECONDS * 1e9)
+        launcher = together(group, "compiled", lambda: self._prepare(launch, timeout_ns))
+        buffers = self._probe_buffers(launch.message.nbytes)
+        streams = [order.private for order in self.queues.orders]
+        places = list(zip(self.gpus, buffers, streams, strict=True))
+
+        def call_and_wait() -> None:
+            launcher(buffers, buffers, streams)
+            self.sync()
+
+        probe.probe(group, self.board, places, call_and_wait)
+        self._free(ExitStack())
+
+    def _probe_buffers(self, nbytes: int) -> list[Buffer]:
+        """Only `regions` holds these arrays, so that no traceback keeps them from being freed."""
+        made = sharing.empty(self._group, self, nbytes // probe.DTYPE.itemsize, probe.DTYPE)
+        arrays = made if len(self.gpus) > 1 else [made]
+        return [replace(describe(array), array=None) for array in arrays]
 
     def locate(self, buffer: Buffer) -> int:
         with self.gpus[0].current():
@@ -97,6 +147,9 @@ class GpuRuntime:
         modules.load(self.gpus, map(_variant, launches), processors)
 
     def prepare(self, launch: Launch) -> Launcher:
+        return self._prepare(launch, self.board.timeout_ns)
+
+    def _prepare(self, launch: Launch, timeout_ns: int) -> Launcher:
         self.load([launch])
         region, region_of = self._regions(launch)
         packed = []
@@ -106,18 +159,54 @@ class GpuRuntime:
                 workspaces=self._workspaces[index],
                 state=self.states[index],
                 board=self._boards[index],
-                timeout_ns=self.board.timeout_ns,
+                timeout_ns=timeout_ns,
             )._replace(send_region=region, recv_region=region)
             packed.append(PackedLaunch(gpu, _variant(launch), launch.blocks, call))
         return partial(self.queues.launch, packed, region_of, launch)
 
     def _regions(self, launch: Launch) -> tuple[int, Callable[[Buffer], int] | None]:
         """How peers address this launch's arrays: one answer for all, or a function to ask."""
-        if launch.plan.kernel != "flash" or self.transport == "host" or not is_local(self._group):
+        if launch.plan.kernel != "flash" or self.transport == "host":
             return PRIVATE, None
+        if not is_local(self._group):
+            return PRIVATE, self.regions.reach_of
         if self.topology.one_gpu:
             return EVERYWHERE, None
-        return PRIVATE, _region_across_gpus
+        return PRIVATE, self._reach_across_gpus
+
+    def _reach_across_gpus(self, buffer: Buffer) -> int:
+        # Asked at every call: an address may be freed, and come back from another allocator.
+        if self.regions.reach_of(buffer) == EVERYWHERE or memory.is_plain_allocation(
+            buffer.address
+        ):
+            return EVERYWHERE
+        return PRIVATE
+
+    def allocate(
+        self, shape: tuple[int, ...], dtype: Dtype, undo: ExitStack
+    ) -> tuple[list[Any], Shifts]:
+        shared.collect()
+        return shared.allocate(self._group, self.gpus, shape, dtype, self.transport == "peer", undo)
+
+    def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
+        if self.transport == "host":
+            return None
+        if not is_local(self._group):
+            return shared.expose(self._group, self.gpus[0], buffers[0], undo)
+        if not self.topology.one_gpu:
+            for rank, gpu, buffer in zip(self._group.ranks, self.gpus, buffers, strict=True):
+                shared.check_shareable(rank, gpu, buffer)
+        return [0] * len(buffers)
+
+    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
+        offset, raw = shifts_row(row, shifts)
+        memory.upload(self.gpus[0], self.states[0] + offset, raw, self.queues.orders[0].private)
+
+    def release(self, undo: ExitStack) -> None:
+        shared.release(self.gpus, undo)
+
+    def collect(self) -> None:
+        shared.collect()
 
     def sync(self) -> None:
         self.queues.wait()
@@ -127,24 +216,20 @@ class GpuRuntime:
             self.queues.wait()
         except BaseException as error:
             self.board.abort()
-            if not isinstance(
-                error, YaliError
-            ):  # A broken context must not keep close() from ending.
+            # A broken context must not keep close() from ending.
+            if not isinstance(error, YaliError):
                 raise
         finally:
             with LAUNCH_LOCK:
                 self.queues.closed = True
-                for gpu in dict.fromkeys(self.gpus):
-                    # Graph replays use the workspace too, on streams that we never saw.
-                    memory.in_context(gpu, cu.cuCtxSynchronize)
-                with self.gpus[0].current():
-                    self._undo.close()
+                self._free(self._undo)
+
+    def _free(self, undo: ExitStack) -> None:
+        """Unshare every array, and unwind."""
+        undo.callback(self.regions.close)
+        self.release(undo)
+        self.collect()
 
 
 def _variant(launch: Launch) -> Variant:
     return launch.variant(block_threads(launch.plan.kernel, launch.message.world))
-
-
-def _region_across_gpus(buffer: Buffer) -> int:
-    # Asked at every call, because an address may be freed and come back from another allocator.
-    return EVERYWHERE if memory.is_plain_allocation(buffer.address) else PRIVATE

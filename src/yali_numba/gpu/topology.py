@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import permutations, product
 from typing import NamedTuple
 
 from ..errors import YaliError
@@ -10,7 +10,7 @@ from ..group.base import Group, gather
 from ..kernels.layout import MAX_BLOCKS
 from ..kernels.variant import KERNELS
 from .blocks import Capacity, resident_blocks
-from .device import Gpu
+from .device import Gpu, visible_gpus
 from .driver import checked, cu
 
 
@@ -47,11 +47,19 @@ def survey(group: Group, gpus: Sequence[Gpu]) -> Topology:
     return Topology([uuid for uuid, _ in everyone], [Capacity(*limits) for _, limits in everyone])
 
 
-def pair_without_peer_access(gpus: Sequence[Gpu]) -> tuple[Gpu, Gpu] | None:
-    for gpu, peer in permutations(dict.fromkeys(gpus), 2):
-        if not checked(cu.cuDeviceCanAccessPeer(gpu.handle, peer.handle)):
-            return gpu, peer
-    return None
+def check_peer_access(gpus: Sequence[Gpu], topology: Topology) -> None:
+    """Raise if the driver says that one of our GPUs cannot reach one of the group's.
+
+    It cannot be asked about a GPU that is masked from this process. Mapping and probing decide.
+    """
+    peers = [] if topology.one_gpu else [p for p in visible_gpus() if p.uuid in topology.uuids]
+    for gpu, peer in product(dict.fromkeys(gpus), peers):
+        if gpu.uuid != peer.uuid and not can_reach(gpu, peer):
+            raise YaliError(f"GPU {gpu.index} has no peer access to GPU {peer.index}")
+
+
+def can_reach(gpu: Gpu, peer: Gpu) -> bool:
+    return bool(checked(cu.cuDeviceCanAccessPeer(gpu.handle, peer.handle)))
 
 
 def enable_peer_access(gpus: Sequence[Gpu]) -> None:

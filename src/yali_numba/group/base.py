@@ -1,9 +1,13 @@
 """The interface of a group, and the group whose ranks all live in this process."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ..errors import RankMismatch
+from ..errors import RankMismatch, YaliError
+
+Result = TypeVar("Result")
+
+_REFUSALS = {"TypeError": TypeError, "ValueError": ValueError}
 
 
 class Note(NamedTuple):
@@ -16,6 +20,8 @@ class Note(NamedTuple):
 class Group(Protocol):
     world_size: int
     ranks: tuple[int, ...]  # those that this process drives
+    broken: bool  # an exchange has failed, so the ranks are out of step for good
+    alarm: Callable[[], YaliError | None]  # asked while an exchange waits; an error ends it
 
     def exchange(self, step: str, notes: Sequence[Note]) -> list[Note]:
         """Give a note for each rank driven here, and get every rank's, our own as they were given.
@@ -34,6 +40,8 @@ class LocalGroup:
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
         self.ranks = tuple(range(world_size))
+        self.broken = False
+        self.alarm: Callable[[], YaliError | None] = lambda: None
 
     def exchange(self, step: str, notes: Sequence[Note]) -> list[Note]:
         return list(notes)
@@ -60,6 +68,21 @@ def gather(group: Group, step: str, values: Sequence[Any]) -> list[Any]:
 
 def barrier(group: Group, step: str) -> None:
     gather(group, step, [None] * len(group.ranks))
+
+
+def together(group: Group, step: str, action: Callable[[], Result]) -> Result:
+    """Do something here, and raise on every rank if it raised on any. The ranks stay in step."""
+    if is_local(group):
+        return action()
+    try:
+        result = action()
+    except Exception as error:
+        gather(group, step, [(type(error).__name__, str(error)[:2000])])
+        raise
+    for rank, refusal in enumerate(gather(group, step, [None])):
+        if refusal:
+            raise _REFUSALS.get(refusal[0], YaliError)(f"rank {rank} failed: {refusal[1]}")
+    return result
 
 
 def agree(group: Group, step: str, settings: Mapping[str, Any]) -> None:

@@ -7,8 +7,9 @@ behind, and a container's small /dev/shm does not limit it.
 import ctypes
 import mmap
 import os
+from contextlib import ExitStack
 
-from .base import Group, Note, is_local
+from .base import Group, Note, is_local, together
 
 
 class Pages:
@@ -24,13 +25,18 @@ def share_pages(group: Group, step: str, nbytes: int) -> Pages:
     """Collective: the same pages on every rank."""
     if is_local(group):
         return Pages(nbytes)
-    descriptors: tuple[int, ...] = ()
-    try:
-        if group.ranks == (0,):
-            descriptors = (os.memfd_create("yali", os.MFD_CLOEXEC),)
-            os.ftruncate(descriptors[0], nbytes)
-        descriptors = group.exchange(step, [Note(None, descriptors)])[0].descriptors
-        return Pages(nbytes, descriptors[0])
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+
+    def create() -> tuple[int, ...]:
+        if group.ranks != (0,):
+            return ()
+        descriptor = os.memfd_create("yali", os.MFD_CLOEXEC)
+        undo.callback(os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+        return (descriptor,)
+
+    with ExitStack() as undo:
+        ours = together(group, f"{step}: create", create)
+        (descriptor,) = group.exchange(step, [Note(None, ours)])[0].descriptors
+        if not ours:
+            undo.callback(os.close, descriptor)
+        return together(group, f"{step}: map", lambda: Pages(nbytes, descriptor))

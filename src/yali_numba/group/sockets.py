@@ -4,6 +4,7 @@ Sockets carry what MPI and torch cannot: file descriptors, and the news that a p
 Their names are abstract, so nothing is left on disk, and only the same user may connect.
 """
 
+import array
 import json
 import os
 import secrets
@@ -11,7 +12,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -20,6 +21,9 @@ from .base import Note, name_ranks
 
 _MOST_BYTES = 1 << 16
 _MOST_DESCRIPTORS = 8
+_ALARM_SECONDS = 0.05  # how often a wait looks at the alarm
+_LONGEST_WAIT = 1e6  # seconds; the system calls take no more
+_FAILURES = {kind.__name__: kind for kind in (CommTimeout, RankMismatch)}
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
 
@@ -37,13 +41,12 @@ def _is_our_user(link: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
 
-def _readable(link: socket.socket, deadline: float) -> bool:
+def _readable(links: Sequence[socket.socket], seconds: float) -> list[socket.socket]:
     poller = select.poll()
-    poller.register(link, select.POLLIN)
-    while not poller.poll(1e3 * min(60.0, max(0.0, deadline - time.monotonic()))):
-        if time.monotonic() >= deadline:
-            return False
-    return True
+    for link in links:
+        poller.register(link, select.POLLIN)
+    ready = dict(poller.poll(1e3 * min(max(0.0, seconds), _LONGEST_WAIT)))
+    return [link for link in links if link.fileno() in ready]
 
 
 class SocketGroup:
@@ -53,6 +56,8 @@ class SocketGroup:
         """Connect to each lower rank's listener, and let each higher rank connect to ours."""
         self.world_size = len(names)
         self.ranks: tuple[int, ...] = (rank,)
+        self.broken = False
+        self.alarm: Callable[[], YaliError | None] = lambda: None
         self._timeout = timeout
         self._links: dict[int, socket.socket] = {}
         deadline = time.monotonic() + timeout
@@ -61,7 +66,7 @@ class SocketGroup:
             for peer in range(rank):
                 self._connect(peer, names[peer])
             while missing := set(range(rank + 1, len(names))) - self._links.keys():
-                if not _readable(listener, deadline):
+                if not _readable([listener], deadline - time.monotonic()):
                     raise self._absent(missing, "connecting")
                 self._accept(listener, missing, deadline)
             undo.pop_all()
@@ -69,7 +74,7 @@ class SocketGroup:
     def _connect(self, peer: int, name: str) -> None:
         link = self._links[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            link.settimeout(min(self._timeout, 1e6))
+            link.settimeout(min(self._timeout, _LONGEST_WAIT))
             link.connect(f"\0{name}")
             link.settimeout(None)
             link.send(bytes(self.ranks))
@@ -80,7 +85,8 @@ class SocketGroup:
 
     def _accept(self, listener: socket.socket, missing: set[int], deadline: float) -> None:
         link, _ = listener.accept()
-        hello = link.recv(1) if _is_our_user(link) and _readable(link, deadline) else b""
+        speaks = _is_our_user(link) and _readable([link], deadline - time.monotonic())
+        hello = link.recv(1) if speaks else b""
         if hello and hello[0] in missing:
             self._links[hello[0]] = link
         else:
@@ -88,22 +94,32 @@ class SocketGroup:
 
     def exchange(self, step: str, notes: Sequence[Note]) -> list[Note]:
         (ours,) = notes
+        self.broken = True  # until every rank is heard
         self._tell({"step": step, "value": ours.value}, ours.descriptors)
         deadline = time.monotonic() + self._timeout
         heard = {self.ranks[0]: ours}
         with ExitStack() as undo:
-            for peer, link in self._links.items():
-                if _readable(link, deadline):
-                    heard[peer] = self._hear(peer, step, undo)
-            if absent := self._links.keys() - heard.keys():
-                raise self._absent(absent, step)
+            while absent := self._links.keys() - heard.keys():
+                # All at once, so that a rank which is merely slow does not hide one that has died.
+                ready = _readable([self._links[peer] for peer in absent], _ALARM_SECONDS)
+                for peer in sorted(absent):
+                    if self._links[peer] in ready:
+                        heard[peer] = self._hear(peer, step, undo)
+                if not ready and time.monotonic() > deadline:
+                    raise self._absent(absent, step)
+                if not ready and (error := self.alarm()):
+                    raise type(error)(f"{error} ({name_ranks(absent)} had not reached {step!r})")
             undo.pop_all()
+        self.broken = False
         return [heard[rank] for rank in range(self.world_size)]
 
     def _tell(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         for link in self._links.values():
             with suppress(ConnectionError):  # Reading from this peer will say what became of it.
-                socket.send_fds(link, [json.dumps(message).encode()], descriptors)
+                rights = array.array("i", descriptors)
+                extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
+                # No SIGPIPE, which would kill a program that has not ignored it.
+                link.sendmsg([json.dumps(message).encode()], extras, socket.MSG_NOSIGNAL)
 
     def _hear(self, peer: int, step: str, undo: ExitStack) -> Note:
         arguments = self._links[peer], _MOST_BYTES, _MOST_DESCRIPTORS
@@ -112,12 +128,14 @@ class SocketGroup:
         except ConnectionResetError:  # It left our notes unread. Its last words come next.
             raw, descriptors, _, _ = socket.recv_fds(*arguments)
         for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
             undo.callback(os.close, descriptor)
         if not raw:
             raise CommTimeout(f"rank {peer} exited or closed its Comm before step {step!r}")
         message = json.loads(raw)
         if "error" in message:
-            raise YaliError(f"rank {peer} failed: {message['error']}")
+            kind = _FAILURES.get(message["error"].partition(":")[0], YaliError)
+            raise kind(f"rank {peer} failed: {message['error']}")
         if message["step"] != step:
             raise RankMismatch(
                 f"rank {peer} is at step {message['step']!r} and rank {self.ranks[0]} at {step!r}; "

@@ -1,0 +1,56 @@
+"""Trying peer access before relying on it. Some drivers claim it, and then writes never arrive.
+
+One small flash call in place has every rank write flags to, read from and write to every other.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..arrays import Buffer
+from ..board import Board
+from ..dispatch.plan import Plan
+from ..dispatch.table import Message
+from ..dtypes import as_dtype
+from ..errors import YaliError
+from ..group.base import Group, barrier, together
+from ..kernels.layout import LINE, SLOT_UNIT
+from ..runtime import Launch
+from . import memory
+from .device import Gpu
+
+PROBE_SECONDS = 3.0
+DTYPE = as_dtype("float32")  # the kernel that most programs compile anyway
+
+
+def probe_launch(world: int) -> Launch:
+    plan = Plan(kernel="flash", lanes=1, ctas_per_lane=1, slot_bytes=SLOT_UNIT)
+    return Launch(Message("allreduce", DTYPE, world * LINE, world), "sum", 0, plan)
+
+
+def probe(
+    group: Group,
+    board: Board,
+    places: Sequence[tuple[Gpu, Buffer, int]],
+    call_and_wait: Callable[[], None],
+) -> None:
+    """Collective: raise on every rank unless the call is right on all.
+
+    `places` has each driven rank's GPU, shared array and stream.
+    """
+    pattern = np.arange(1, places[0][1].count + 1, dtype=DTYPE.numpy)
+    for rank, (gpu, buffer, stream) in zip(group.ranks, places, strict=True):
+        memory.upload(gpu, buffer.address, (pattern * 2**rank).tobytes(), stream)
+    wanted = (pattern * (2**group.world_size - 1)).tobytes()
+    # The call's short timeout must not count a peer's compiling.
+    barrier(group, "probe")
+
+    def try_it() -> None:
+        call_and_wait()
+        if board.alarmed:
+            raise YaliError(f"in a probe, flags between GPUs did not arrive in {PROBE_SECONDS:g} s")
+        for rank, (gpu, buffer, stream) in zip(group.ranks, places, strict=True):
+            if memory.download(gpu, buffer.address, buffer.nbytes, stream) != wanted:
+                raise YaliError(f"in a probe, rank {rank} got wrong data from other GPUs")
+
+    together(group, "probed", try_it)
