@@ -1,26 +1,35 @@
 """The `yali` command. Each subcommand is one module with a function of its name."""
 
 import sys
+from typing import Any
 
 import typer
 
 from ..errors import YaliError
+from .bench import bench
+from .tune import tune
+
+# Some versions of typer carry their own copy of click, and none names this class.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="GPU all-reduce with every kernel in pure Python.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-
-@app.callback()
-def _group() -> None:
-    pass
+app.command()(bench)
+app.command()(tune)
 
 
 def main() -> None:
+    """Every error that the user can mend is one line."""
     try:
-        app(prog_name="yali")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="yali", standalone_mode=False))
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "yali"
+        print(f"yali: {error.format_message()} (see {command} --help)", file=sys.stderr)
+        sys.exit(2)
+    except typer.Abort:
+        sys.exit(130)
     except (YaliError, ValueError) as error:
         sys.exit(f"yali: {error}")

@@ -1,0 +1,62 @@
+"""Options and output that `yali bench` and `yali tune` have in common."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ..errors import YaliError
+from ..sizes import parse_size
+from .launcher import Job
+
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|GPU", help="Put every rank on the emulator or one GPU.")
+]
+Transport = Annotated[str, typer.Option(metavar="auto|peer|host", help="As for Comm.")]
+Register = Annotated[
+    int,
+    typer.Option(
+        "-R", "--local_register", min=0, max=1, help="1: take the buffers from comm.empty."
+    ),
+]
+
+
+def size_option(flag: str, text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
+
+
+def note(job: Job, text: str) -> None:
+    """Progress that stays. It is a comment, in case both outputs go to one parser."""
+    if job.leads:
+        print(f"# {text}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing(job: Job, text: str) -> Iterator[None]:
+    """Progress that a terminal shows for a while. No thread redraws it, to disturb the timing."""
+    if not (job.leads and sys.stderr.isatty()):
+        yield
+        return
+    with Live(Text(text), console=Console(stderr=True), transient=True, auto_refresh=False) as live:
+        live.refresh()
+        yield
+
+
+def on_leader(job: Job, check: Callable[[], object]) -> None:
+    """Collective: only the process that prints writes files, but all must stop if it cannot."""
+    failure = None
+    if job.leads:
+        try:
+            check()
+        except (ValueError, YaliError) as error:
+            failure = error
+    if failure := job.allgather(failure)[0]:
+        raise failure

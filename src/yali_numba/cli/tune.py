@@ -1,0 +1,76 @@
+"""`yali tune`: find the fastest plans on this machine, and write them as a tuning table."""
+
+import math
+import textwrap
+import time
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..dispatch.table import parse_table, parse_value
+from ..dispatch.table_writer import format_table
+from ..measure.files import check_writable, write_atomically
+from ..measure.machine import describe_machine, name_devices
+from ..measure.rig import ask_for_hardware_queues, open_rig
+from ..measure.tuner import Tuner, Tuning
+from ..measure.tuning import DTYPE, REPLAYS, RigJudge, describe_tuning, sizes_to_tune, table_entries
+from ..sizes import KiB
+from .launcher import detect_launcher, open_job
+from .measuring import Device, Register, Transport, note, on_leader, size_option
+
+
+def tune(
+    path: Annotated[Path, Argument(help="The table to write.")],
+    ranks: Annotated[
+        str | None, Option("-g", "--ranks", help="World sizes to measure, such as 2,4,8.")
+    ] = None,
+    budget: Annotated[float, Option(help="Seconds of measuring, compilation aside.")] = 60,
+    maxbytes: Annotated[str | None, Option("-e", "--maxbytes", help="Largest size.")] = None,
+    register: Register = 0,
+    device: Device = None,
+    transport: Transport = "auto",
+) -> None:
+    """Measure kernels and plans here, and write a table for tuning= or YALI_TUNING."""
+    if not 0 < budget < math.inf:
+        raise ValueError(f"--budget must be a positive number of seconds, not {budget}")
+    largest = None if maxbytes is None else size_option("--maxbytes", maxbytes)
+    if largest is not None and largest < KiB:
+        raise ValueError("--maxbytes must be at least 1K")
+    worlds = (None,) if ranks is None else parse_value("ranks", ranks.split(","), "--ranks")
+    if len(worlds) > 1 and detect_launcher():
+        raise ValueError("a launcher fixes the world size; leave --ranks out")
+
+    ask_for_hardware_queues()
+    tunings: dict[int, Tuning] = {}
+    findings: list[str] = []
+    left = budget
+    for index, world in enumerate(worlds):
+        with open_job(world, device) as job, open_rig(job, transport=transport) as rig:
+            on_leader(job, partial(check_writable, path))
+            sizes = sizes_to_tune(rig, largest)
+            rig.reserve(sizes[-1], shared=bool(register))
+            note(job, f"{job.description}: loading kernels")
+            rig.comm.warmup(DTYPE)
+
+            start, judge = time.monotonic(), RigJudge(rig, left / (len(worlds) - index))
+            tuning = tunings[job.world_size] = Tuner(judge, partial(note, job)).run(sizes)
+            spent = time.monotonic() - start
+            left -= spent
+            note(job, f"{len(judge.verified)} candidates verified and timed in {spent:.1f} s")
+            machine, over = describe_machine(rig), rig.transport
+            findings += ["", *describe_tuning(job.description, tuning)]
+    if not job.leads:
+        return
+
+    method = "one emulated call" if job.emulated else f"the median of {REPLAYS} CUDA graph replays"
+    origin = (
+        f"Measured by `yali tune` {machine['versions']['yali_numba']} on {machine['date']}, on "
+        f"{name_devices(machine)}, over transport {over}. Each time is for an all-reduce (sum) of "
+        f"{DTYPE}, out of place, in microseconds: {method}. Every candidate was verified."
+    )
+    table = format_table(table_entries(tunings), [*textwrap.wrap(origin, 98), *findings])
+    parse_table(str(path), table)  # Never replace a table with one that does not load.
+    write_atomically(path, table.encode())
+    print(f"Wrote {path}. Pass it to Comm as tuning=, or name it in YALI_TUNING.")

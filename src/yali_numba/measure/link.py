@@ -1,0 +1,92 @@
+"""Timing plain copies over the link that a Comm's data crosses."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple, cast
+
+from ..dtypes import as_dtype
+from ..errors import YaliError
+from .gpu_station import GpuStation
+from .patterns import POISON, count_wrong, random_block, tile
+from .rig import Rig
+from .timing import Method, Samples, time_calls, wait
+
+
+class _Copy(NamedTuple):
+    station: GpuStation
+    target: int
+    source: int
+
+
+def link_of(rig: Rig) -> str:
+    if rig.transport == "host":
+        return "host"
+    return "device" if len(set(rig.identities)) == 1 else "peer"
+
+
+def time_copies(rig: Rig, link: str, nbytes: int, method: Method) -> Samples:
+    """Collective: the time for every rank to copy `nbytes`, verified."""
+    dtype = as_dtype("int32")
+    block, count = random_block(rig.rng, dtype, None, 1), nbytes // dtype.itemsize
+    with ExitStack() as undo:
+        copies = _ROUTES[link](rig, nbytes, undo)
+        stations = [copy.station for copy in copies]
+
+        def refresh() -> None:
+            for station, target, source in copies:
+                tile(station, source, count, block)
+                station.fill(target, POISON, nbytes)
+            wait(stations)
+
+        def call() -> None:
+            for station, target, source in copies:
+                station.copy(target, source, nbytes)
+
+        samples = time_calls(call, stations, rig.job, method, refresh)
+        wrong = sum(count_wrong(station, target, count, block) for station, target, _ in copies)
+        if any(rig.job.allgather(wrong)):
+            raise YaliError(f"a plain copy over the {link} link did not arrive intact")
+    return samples
+
+
+def _within_device(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+    stations = cast(list[GpuStation], rig.stations)
+    return [_Copy(s, s.allocate(nbytes, undo), s.allocate(nbytes, undo)) for s in stations]
+
+
+def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+    own = _within_device(rig, nbytes, undo)
+    if len(own) == rig.comm.world_size:
+        return [copy._replace(target=own[rank - 1].target) for rank, copy in enumerate(own)]
+    station, target, source = own[0]
+    exported = _on_all(rig, partial(station.export, target))
+    attached: list[int] = []
+    undo.callback(rig.job.allgather, None)  # Nobody frees what a peer has yet to let go of.
+    _on_all(rig, lambda: attached.append(station.attach(exported[rig.comm.rank - 1], undo)))
+    return [_Copy(station, attached[0], source)]
+
+
+def _on_all(rig: Rig, attempt: Callable[[], bytes | None]) -> list[bytes]:
+    """Every process's answer. If one fails, all raise."""
+    try:
+        outcome = attempt(), ""
+    except YaliError as error:
+        outcome = None, str(error)
+    everyone = rig.job.allgather(outcome)
+    for _, failure in everyone:
+        if failure:
+            raise YaliError(failure)
+    return [answer for answer, _ in everyone]
+
+
+def _both_ways_to_host(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+    copies = []
+    for station, target, source in _within_device(rig, nbytes, undo):
+        second = GpuStation(station.gpu.index, undo, beside=station)
+        copies.append(_Copy(station, station.allocate_pinned(nbytes, undo), source))
+        copies.append(_Copy(second, target, station.allocate_pinned(nbytes, undo)))
+    return copies
+
+
+_ROUTES = {"device": _within_device, "peer": _to_next_rank, "host": _both_ways_to_host}

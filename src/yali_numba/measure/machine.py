@@ -1,0 +1,40 @@
+"""What a figure was measured on. Nothing here names the user, the host or the environment."""
+
+import os
+import platform
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from .._version import __version__
+from .rig import Rig
+
+_PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "torch", "nccl4py", "mpi4py")
+
+
+def describe_machine(rig: Rig) -> dict[str, Any]:
+    """Collective."""
+    versions = {"yali_numba": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    everyone = rig.job.allgather({station.identity: station.hardware for station in rig.stations})
+    devices = {identity: facts for theirs in everyone for identity, facts in theirs.items()}
+    return {
+        "date": datetime.now(UTC).date().isoformat(),
+        "devices": list(devices.values()),
+        "cpu": {"architecture": platform.machine(), "cores": os.cpu_count()},
+        "versions": versions,
+    }
+
+
+def name_devices(machine: dict[str, Any]) -> str:
+    """Such as "NVIDIA H100 (sm_90, CUDA 13.0)"."""
+    names = [
+        f"{facts['name']} ({facts['arch']}, {facts['driver']})"
+        if "arch" in facts
+        else facts["name"]
+        for facts in machine["devices"]
+    ]
+    return " and ".join(dict.fromkeys(names))

@@ -1,0 +1,55 @@
+"""The least time that a call could take, going by a plain copy over the same link."""
+
+from typing import NamedTuple
+
+from ..errors import YaliError
+from ..sizes import MiB, format_size
+from .rig import Rig
+from .timing import Method
+from .trial import bus_factor, rank_count
+
+# Well beyond any L2 cache.
+_COPY_BYTES = {"device": 256 * MiB, "peer": 256 * MiB, "host": 64 * MiB}
+_ROUTES = {
+    "device": "within the GPU's memory",
+    "peer": "to the next rank's GPU",
+    "host": "to and from host memory",
+}
+
+
+class SpeedOfLight(NamedTuple):
+    link: str  # "device", "peer" or "host"
+    copy_bytes: int
+    copy_gbps: float  # for each rank, while all copy
+
+    def __str__(self) -> str:
+        return (
+            f"{self.copy_gbps:.1f} GB/s per rank, with all ranks copying "
+            f"{format_size(self.copy_bytes)} {_ROUTES[self.link]} at once"
+        )
+
+    def microseconds(self, collective: str, nbytes: int, world: int) -> float:
+        if self.link != "device":
+            copied = nbytes * bus_factor(collective, world)
+        elif collective == "broadcast":
+            copied = nbytes / 2  # Each rank reads or writes its array, and a copy does both.
+        else:
+            copied = (nbytes + rank_count(collective, nbytes, world)) / 2
+        return copied / self.copy_gbps / 1e3
+
+
+def measure_speed_of_light(rig: Rig) -> SpeedOfLight | str:
+    """Collective. Where it cannot be measured, the reason."""
+    if rig.job.emulated:
+        return "emulated ranks have no link"
+    from .link import link_of, time_copies
+
+    link = link_of(rig)
+    nbytes = _COPY_BYTES[link]
+    if rig.room() < 3 * nbytes:
+        return "too little GPU memory is free"
+    try:
+        samples = time_copies(rig, link, nbytes, Method("throughput", steps=8, rounds=3))
+    except YaliError as error:
+        return str(error)
+    return SpeedOfLight(link, nbytes, nbytes / samples.median / 1e3)

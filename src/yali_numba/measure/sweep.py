@@ -1,0 +1,89 @@
+"""A sweep over sizes, dtypes and ops, as nccl-tests makes it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..dispatch.plan import Plan
+from ..dtypes import Dtype
+from ..kernels.variant import REDUCING
+from .rig import Rig
+from .speed_of_light import SpeedOfLight
+from .timing import Method
+from .trial import Case, Trial, bus_factor, rank_count
+
+PLACEMENTS = {"out_of_place": False, "in_place": True}
+_MOST_SIZES = 100_000
+
+
+class Sweep(NamedTuple):
+    collective: str
+    sizes: Sequence[int]
+    dtypes: Sequence[Dtype]
+    ops: Sequence[str]
+    root: int
+    offset: int
+    overrides: dict[str, Any]  # for Comm.plan
+    method: Method
+    checks: int
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(self.sizes) + self.offset * max(dtype.itemsize for dtype in self.dtypes)
+
+    def cases(self, rig: Rig) -> Iterator[tuple[Case, Plan]]:
+        """Raises if a plan cannot be had."""
+        collective, world = self.collective, rig.comm.world_size
+        shares = world if collective in ("reduce_scatter", "allgather") else 1
+        for dtype in self.dtypes:
+            for op in self.ops if collective in REDUCING else [None]:
+                for size in self.sizes:
+                    count = size // dtype.itemsize // shares * shares
+                    plan = rig.comm.plan(count, dtype, collective=collective, **self.overrides)
+                    yield Case(collective, dtype, count, op, self.root, offset=self.offset), plan
+
+
+def sizes_between(smallest: int, largest: int, factor: int, step: int) -> list[int]:
+    """Multiply by `factor` if it is above 1, and otherwise add `step`."""
+    if smallest > largest:
+        raise ValueError(f"--minbytes ({smallest}) is above --maxbytes ({largest}); swap them")
+    if factor > 1:
+        sizes = [smallest]
+        while (following := sizes[-1] * factor or 1) <= largest:
+            sizes.append(following)
+        return sizes
+    if step < 1:
+        raise ValueError("--stepbytes must be at least 1")
+    if (largest - smallest) // step >= _MOST_SIZES:
+        raise ValueError(f"that is over {_MOST_SIZES} sizes; raise --stepbytes, or give -f 2")
+    return list(range(smallest, largest + 1, step))
+
+
+def measure_row(
+    rig: Rig, sweep: Sweep, case: Case, plan: Plan, light: SpeedOfLight | None
+) -> dict[str, Any]:
+    """Collective: one row of the report, as the JSON holds it."""
+    world = rig.comm.world_size
+    row: dict[str, Any] = {
+        "bytes": case.nbytes,
+        "count": rank_count(case.collective, case.count, world),
+        "dtype": case.dtype.name,
+        "op": case.op,
+        "root": case.root if case.collective == "broadcast" else None,
+        "plan": {name: value for name, value in vars(plan).items() if name != "reason"},
+    }
+    least = light.microseconds(case.collective, case.nbytes, world) if light else None
+    for name, in_place in PLACEMENTS.items():
+        # Without overrides the Comm plans for itself, as it does for most callers.
+        trial = Trial(rig, case._replace(in_place=in_place), plan if sweep.overrides else None)
+        samples, wrong = trial.measure(sweep.method, sweep.checks)
+        algbw = case.nbytes / samples.median / 1e3
+        row[name] = {
+            "median_us": samples.median,
+            "p99_us": samples.p99,
+            "samples": len(samples),
+            "algbw_gbps": algbw,
+            "busbw_gbps": algbw * bus_factor(case.collective, world),
+            "share_of_light": None if least is None else least / samples.median,
+            "wrong": wrong,
+        }
+    return row

@@ -1,0 +1,128 @@
+"""Timing calls that run on several ranks' streams at once."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+from .station import Station
+
+TIMINGS = ("throughput", "latency", "cuda-events")
+# A rank's launch of a much longer graph may block until it runs, before its peer's is launched.
+MOST_CAPTURED = 400
+
+Step = Callable[[], object]
+
+
+class Processes(Protocol):
+    def allgather(self, value: Any) -> list[Any]: ...
+
+
+class Method(NamedTuple):
+    """A step is one plain call, or one replay of a graph that holds `captured` calls.
+
+    "throughput" gives a sample per round: the host's clock over all steps and one wait at the end.
+    "latency" gives one per step: the host's clock over the step and a wait.
+    "cuda-events" gives one per step: the time between events on the rank's stream.
+    """
+
+    timing: str
+    steps: int
+    warmup: int = 1  # plain calls, before any capture
+    captured: int = 0
+    rounds: int = 1
+
+
+class Samples(tuple[float, ...]):
+    """Microseconds per call. Each is the slowest rank's."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self)
+
+    @property
+    def p99(self) -> float:
+        return sorted(self)[math.ceil(0.99 * len(self)) - 1]
+
+
+def time_calls(
+    call: Step,
+    stations: Sequence[Station],
+    processes: Processes,
+    method: Method,
+    before: Step | None = None,
+) -> Samples:
+    """Collective. `before` runs between the warm-up and the timed calls."""
+    for _ in range(method.warmup):
+        call()
+    wait(stations)
+    if before is not None:
+        before()
+    with ExitStack() as undo:
+        step = _capture(call, method.captured, stations, undo) if method.captured else call
+        seconds: list[float] = []
+        for _ in range(method.rounds):
+            wait(stations)
+            processes.allgather(None)  # No rank's time includes a peer's late start.
+            if method.timing == "cuda-events":
+                seconds += _between_events(step, method.steps, stations, undo)
+            elif method.timing == "latency":
+                seconds += [_on_the_clock(step, 1, stations) for _ in range(method.steps)]
+            else:
+                seconds.append(_on_the_clock(step, method.steps, stations))
+    slowest = map(max, zip(*processes.allgather(seconds), strict=True))
+    return Samples(1e6 * sample / (method.captured or 1) for sample in slowest)
+
+
+def replays_lasting(
+    microseconds: float, replays: int, call: Step, stations: Sequence[Station], processes: Processes
+) -> Method:
+    """Collective: replays of a graph with enough calls to last about that long."""
+    probe = time_calls(call, stations, processes, Method("cuda-events", 1, captured=2)).median
+    captured = min(MOST_CAPTURED, math.ceil(microseconds / max(probe, 1)))
+    return Method("cuda-events", replays, captured=captured)
+
+
+def wait(stations: Sequence[Station]) -> None:
+    for station in stations:
+        station.wait()
+
+
+def _capture(call: Step, calls: int, stations: Sequence[Station], undo: ExitStack) -> Step:
+    """One graph per rank, so that ranks run side by side as they do on plain streams."""
+    graphs = [station.graph(undo) for station in stations]
+    for graph in graphs:
+        graph.begin()
+    for _ in range(calls):
+        call()
+    for graph in graphs:
+        graph.end()
+
+    def replay() -> None:
+        for graph in graphs:
+            graph.replay()
+
+    return replay
+
+
+def _on_the_clock(step: Step, steps: int, stations: Sequence[Station]) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait(stations)
+    return (time.perf_counter() - start) / steps
+
+
+def _between_events(
+    step: Step, steps: int, stations: Sequence[Station], undo: ExitStack
+) -> list[float]:
+    watches = [station.stopwatch(undo) for station in stations]
+    # The first step is not timed. Ranks are launched one after another, and it brings them level.
+    for _ in range(1 + steps):
+        step()
+        for watch in watches:
+            watch.mark()
+    wait(stations)
+    return list(map(max, zip(*(watch.laps() for watch in watches), strict=True)))

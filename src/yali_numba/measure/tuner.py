@@ -1,0 +1,189 @@
+"""The search behind `yali tune`, for one world size.
+
+Every kernel is first timed at every size with the plan in use today. Then each climbs: it tries
+more and fewer blocks, other slot sizes, the largest grid, and what won at the sizes beside it.
+A rival takes over only by winning twice, by a margin, so noise leaves a plan as it was.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from ..dispatch.plan import Plan
+from ..kernels.layout import MAX_BLOCKS, MAX_LANES, SLOT_UNIT
+from ..kernels.variant import KERNELS
+
+MARGIN = 0.02
+# A kernel this much slower than the best will not be chosen, so it is tuned last.
+_CONTENDER = 1.5
+_COARSE, _FINE = (2, 1 / 2, 1 / 4), (3 / 2, 3 / 4)
+
+
+class Judge(Protocol):
+    """Its answers are the same in every process, so all take the same path."""
+
+    def plan(self, nbytes: int, kernel: str, **settings: int) -> Plan:
+        """As `Comm.plan`: raises ValueError for what cannot fit."""
+
+    def time(self, nbytes: int, plan: Plan) -> float:
+        """Microseconds per call. Raises if the plan's results are wrong."""
+
+    def out_of_time(self) -> bool: ...
+
+
+class Timed(NamedTuple):
+    plan: Plan
+    microseconds: float
+
+
+@dataclass
+class _Cell:
+    """One kernel at one size."""
+
+    nbytes: int
+    best: Timed
+    tried: set[Plan] = field(default_factory=set)
+
+
+class Tuning(NamedTuple):
+    best: dict[int, dict[str, Timed]]  # by size, then kernel
+    winners: dict[int, str]
+    finished: bool  # or else cut short by the budget
+
+
+def grid(kernel: str, blocks: int) -> dict[str, int]:
+    """Lanes and CTAs that make this many blocks. A stream lane is one block."""
+    if kernel == "stream":
+        return {"lanes": blocks}
+    lanes = max(n for n in range(1, MAX_LANES + 1) if blocks % n == 0)
+    return {"lanes": lanes, "ctas_per_lane": blocks // lanes}
+
+
+class Tuner:
+    def __init__(self, judge: Judge, progress: Callable[[str], None]) -> None:
+        self._judge, self._progress = judge, progress
+        self._cells: dict[int, dict[str, _Cell]] = {}
+        self._caps = {kernel: self._most_blocks(kernel) for kernel in KERNELS}
+
+    def run(self, sizes: Sequence[int]) -> Tuning:
+        """The first pass always ends, since a table must speak for every size."""
+        self._progress("timing each kernel as it is planned today")
+        for nbytes in sizes:
+            self._survey(nbytes)
+        stages: dict[str, Callable[[], bool]] = {
+            "grids and slots of the fastest kernels": lambda: self._climb(_COARSE, everyone=False),
+            "sizes at which the kernel changes": self._find_switches,
+            "grids and slots of every kernel": lambda: self._climb(_COARSE, everyone=True),
+            "finer steps": lambda: self._climb(_FINE, everyone=False),
+        }
+        finished = True
+        for name, stage in stages.items():
+            if finished:
+                self._progress(name)
+                finished = stage()
+        best = {
+            nbytes: {kernel: cell.best for kernel, cell in cells.items()}
+            for nbytes, cells in sorted(self._cells.items())
+        }
+        return Tuning(best, self._winners(), finished)
+
+    def _most_blocks(self, kernel: str) -> int:
+        fits, too_many = 1, MAX_BLOCKS + 1
+        while too_many - fits > 1:
+            blocks = (fits + too_many) // 2
+            try:
+                self._judge.plan(0, kernel, **grid(kernel, blocks))
+                fits = blocks
+            except ValueError:
+                too_many = blocks
+        return fits
+
+    def _survey(self, nbytes: int, like: int | None = None) -> None:
+        """Start each kernel from today's plan, or from its best at the size `like`."""
+        cells = self._cells[nbytes] = {}
+        for kernel in KERNELS:
+            try:
+                plan = self._judge.plan(nbytes, kernel)
+            except ValueError:  # Too large for packets.
+                continue
+            if like is not None and kernel in self._cells[like]:
+                plan = self._cells[like][kernel].best.plan
+            cells[kernel] = _Cell(nbytes, Timed(plan, self._judge.time(nbytes, plan)), {plan})
+
+    def _winners(self) -> dict[int, str]:
+        """A kernel keeps the next size up unless it loses by the margin."""
+        winners, holder = {}, ""
+        for nbytes, cells in sorted(self._cells.items()):
+            times = {kernel: cell.best.microseconds for kernel, cell in cells.items()}
+            if holder not in times or min(times.values()) < times[holder] * (1 - MARGIN):
+                holder = min(times, key=times.__getitem__)
+            winners[nbytes] = holder
+        return winners
+
+    def _find_switches(self) -> bool:
+        winners = self._winners()
+        for below, above in zip(winners, list(winners)[1:], strict=False):
+            if winners[below] != winners[above] and 2 * below < above:
+                if self._judge.out_of_time():
+                    return False
+                self._survey(2 * below, like=above)
+        return True
+
+    def _climb(self, factors: Sequence[float], *, everyone: bool) -> bool:
+        """Each round takes every cell one step, so an early end leaves none far behind."""
+        improved = True
+        while improved:
+            improved = False
+            for cell in self._worth_tuning(everyone):
+                for rival in list(self._rivals(cell, factors)):
+                    if rival not in cell.tried:
+                        if self._judge.out_of_time():
+                            return False
+                        improved |= self._challenge(cell, rival)
+        return True
+
+    def _worth_tuning(self, everyone: bool) -> Iterator[_Cell]:
+        sizes = sorted(self._cells)
+        for nbytes in sizes:
+            cells = self._cells[nbytes]
+            fastest = min(cell.best.microseconds for cell in cells.values())
+            for kernel, cell in cells.items():
+                # Arrays that peers cannot address go through the rings, whichever kernel wins.
+                needed = kernel == "stream" and nbytes in sizes[-2:]
+                if everyone or needed or cell.best.microseconds <= _CONTENDER * fastest:
+                    yield cell
+
+    def _rivals(self, cell: _Cell, factors: Sequence[float]) -> Iterator[Plan]:
+        plan = cell.best.plan
+        kernel, blocks, slot = plan.kernel, plan.lanes * plan.ctas_per_lane, plan.slot_bytes
+        cap = self._caps[kernel]
+        shapes = [(min(cap, max(1, round(blocks * factor))), slot) for factor in factors]
+        shapes.append((cap, slot))
+        if kernel == "stream":
+            for factor in factors:
+                resized = max(1, round(slot * factor / SLOT_UNIT)) * SLOT_UNIT
+                if resized <= max(slot, cell.nbytes):
+                    shapes.append((blocks, resized))
+        peers = [cells[kernel] for _, cells in sorted(self._cells.items()) if kernel in cells]
+        place = peers.index(cell)
+        for beside in (peer.best.plan for peer in peers[max(0, place - 1) : place + 2]):
+            slot_there = beside.slot_bytes if kernel == "stream" else slot
+            shapes.append((beside.lanes * beside.ctas_per_lane, slot_there))
+        for count, slot_bytes in shapes:
+            if (count, slot_bytes) != (blocks, slot):
+                slots = {"slot_bytes": slot_bytes} if slot_bytes else {}
+                with suppress(ValueError):
+                    rival = self._judge.plan(cell.nbytes, kernel, **grid(kernel, count), **slots)
+                    yield replace(rival, reason="")
+
+    def _challenge(self, cell: _Cell, rival: Plan) -> bool:
+        cell.tried.add(rival)
+        first = self._judge.time(cell.nbytes, rival)
+        if first >= cell.best.microseconds * (1 - MARGIN):
+            return False
+        holder = min(cell.best.microseconds, self._judge.time(cell.nbytes, cell.best.plan))
+        second = self._judge.time(cell.nbytes, rival)
+        wins = max(first, second) < holder * (1 - MARGIN)
+        cell.best = Timed(rival, second) if wins else Timed(cell.best.plan, holder)
+        return wins

@@ -1,0 +1,113 @@
+"""Tuning on a rig, and turning what was found into a table's entries."""
+
+import time
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from ..dispatch.plan import Plan
+from ..dtypes import as_dtype
+from ..errors import YaliError
+from ..kernels.layout import MAX_RANKS
+from ..kernels.variant import KERNELS
+from ..sizes import GiB, KiB, MiB, format_size
+from .rig import Rig
+from .timing import Method
+from .trial import Case, Trial
+from .tuner import Tuning
+
+DTYPE = as_dtype("float32")
+REPLAYS = 3
+_REPLAY_MICROSECONDS = 400
+_LADDER = (*(KiB << shift for shift in range(0, 17, 2)), 128 * MiB, GiB)
+# The default for the largest message, summed over the ranks on one device.
+_MOST_BYTES = {"peer": 2 * GiB, "host": 256 * MiB, "emulated": 32 * KiB}
+
+Entry = dict[str, Any]
+
+
+def sizes_to_tune(rig: Rig, largest: int | None) -> list[int]:
+    """Collective."""
+    if largest is not None:
+        largest -= largest % DTYPE.itemsize
+        return [*(size for size in _LADDER if size < largest), largest]
+    sharing = max(map(rig.identities.count, rig.identities))
+    limit = min(
+        _MOST_BYTES["emulated" if rig.job.emulated else rig.transport] // sharing, rig.room() // 3
+    )
+    return [size for size in _LADDER if size <= max(limit, _LADDER[0])]
+
+
+class RigJudge:
+    def __init__(self, rig: Rig, seconds: float) -> None:
+        self._rig, self._deadline = rig, time.monotonic() + seconds
+        self._methods: dict[int, Method] = {}
+        self.verified: set[tuple[int, Plan]] = set()
+
+    def plan(self, nbytes: int, kernel: str, **settings: Any) -> Plan:
+        return self._rig.comm.plan(nbytes // DTYPE.itemsize, DTYPE, kernel=kernel, **settings)
+
+    def time(self, nbytes: int, plan: Plan) -> float:
+        trial = Trial(self._rig, Case("allreduce", DTYPE, nbytes // DTYPE.itemsize), plan)
+        if (nbytes, plan) not in self.verified:
+            if wrong := trial.check():
+                raise YaliError(
+                    f"{plan} got {wrong} elements wrong at {format_size(nbytes)}, so no table was "
+                    "written; please report this with the output of `yali info`"
+                )
+            self.verified.add((nbytes, plan))
+        if self._rig.job.emulated:
+            return trial.time(Method("latency", 1, warmup=0)).median
+        if nbytes not in self._methods:  # Rivals share one, so that its overhead favours none.
+            self._methods[nbytes] = trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS)
+        return trial.time(self._methods[nbytes]).median
+
+    def out_of_time(self) -> bool:
+        return any(self._rig.job.allgather(time.monotonic() > self._deadline))
+
+
+def table_entries(tunings: Mapping[int, Tuning]) -> dict[str, list[Entry]]:
+    """A world size serves those down to the last one measured, and the largest serves the rest."""
+    sections: dict[str, list[Entry]] = {name: [] for name in ("kernel", *KERNELS)}
+    worlds = sorted(tunings)
+    for below, world in zip([0, *worlds], worlds, strict=False):
+        served = range(below + 1, (MAX_RANKS if world == worlds[-1] else world) + 1)
+        ranks = {"ranks": list(served)} if len(worlds) > 1 else {}
+        best, winners, _ = tunings[world]
+        sections["kernel"] += _ranges(ranks, {size: {"use": use} for size, use in winners.items()})
+        for kernel in KERNELS:
+            found = {size: _settings(kernel, row) for size, row in best.items() if kernel in row}
+            sections[kernel] += _ranges(ranks, found)
+    return sections
+
+
+def _settings(kernel: str, row: Mapping[str, Any]) -> Entry:
+    plan = row[kernel].plan
+    settings = {"lanes": plan.lanes}
+    if kernel != "stream":
+        settings["ctas_per_lane"] = plan.ctas_per_lane
+    if kernel != "packet":
+        # Flash uses slots only when it stages, which it does by the stream kernel's code.
+        settings["slot_bytes"] = row["stream"].plan.slot_bytes
+    return settings
+
+
+def _ranges(ranks: Entry, by_size: Mapping[int, Entry]) -> list[Entry]:
+    """Settings serve up to the last size at which they won, and the last serve all above."""
+    entries = [
+        {**ranks, "up_to": max(sizes), **settings}
+        for settings, sizes in groupby(by_size, by_size.__getitem__)
+    ]
+    del entries[-1]["up_to"]
+    return entries
+
+
+def describe_tuning(ranks: str, tuning: Tuning) -> list[str]:
+    """The best time of each kernel at each size."""
+    state = "" if tuning.finished else " (search cut short by the budget)"
+    lines = [f"{ranks}{state}:"]
+    lines.append(f"{'size':>10}" + "".join(f"{kernel:>12}" for kernel in KERNELS))
+    for size, row in tuning.best.items():
+        times = [f"{row[name].microseconds:.2f}" if name in row else "-" for name in KERNELS]
+        lines.append(f"{format_size(size):>10}" + "".join(f"{text:>12}" for text in times))
+    return lines
