@@ -65,11 +65,8 @@ def _torch_reader(torch: Any) -> Callable[[Any], Buffer]:
             raise TypeError("is a tensor without plain storage; pass a dense one") from None
         if not tensor.is_contiguous():
             raise _not_contiguous("x.contiguous()")
-        if tensor.is_cuda:
-            device = tensor.get_device()
-        elif tensor.is_cpu:
-            device = CPU
-        else:
+        device = tensor.get_device()  # CPU, for any tensor that is not on a GPU
+        if device == CPU and not tensor.is_cpu:
             raise ValueError(f"is on device {tensor.device}; move it to the rank's device")
         if nbytes and not address:
             raise TypeError("is a tensor without plain storage; pass its local, dense data")

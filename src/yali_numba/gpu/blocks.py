@@ -28,7 +28,7 @@ def block_threads(kernel: str, world: int) -> int:
     """A thread stages a vector of every rank's, so more ranks mean fewer threads in 48 KiB."""
     if kernel == "packet":
         return 64
-    return 512 if world <= 2 else 256 if world <= 4 else 128
+    return 256 if world <= 4 else 128
 
 
 def register_limit(kernel: str, world: int) -> int:

@@ -3,8 +3,8 @@
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 from ..arrays import Buffer, Stream
 from ..board import Board
@@ -21,6 +21,7 @@ _OVERLAP_ARCH = 90
 _OVERLAP_DRIVER = 12030  # the first that captures overlapping launches into graphs
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0002
+_NOTHING = object()
 
 
 class PackedLaunch:
@@ -52,6 +53,14 @@ class PackedLaunch:
             config.attrs, config.numAttrs = [overlap], 1
 
 
+class Route(NamedTuple):
+    """Where each rank launches, given the caller's streams."""
+
+    callers: list[int]
+    launch_on: list[int]
+    forks: list[tuple[CallOrder, int]]  # ranks on their private streams, with the caller's
+
+
 class Queues:
     """The streams and call order of all ranks driven here."""
 
@@ -61,9 +70,11 @@ class Queues:
         self.orders = [CallOrder(gpu, undo) for gpu in gpus]
         self.profiler: Profiler | None = None
         self.closed = False
-        self._ranks, self._gpus, self._board = ranks, gpus, board
-        # The last call's handles, if a call on the same ones needs nothing but its launches.
-        self._settled: list[int] | None = None
+        self._ranks, self._board = ranks, board
+        # The last call's route, if a call on the same streams is in order without further ado,
+        self._settled: Route | None = None
+        # and its `stream` argument, if that says all there is to say about them.
+        self._settled_argument: Any = _NOTHING
 
     def launch(
         self,
@@ -74,8 +85,6 @@ class Queues:
         recvs: Sequence[Buffer],
         stream: Any,
     ) -> None:
-        streams = read_streams(stream, sends, self._ranks)
-        handles = [entry[0] for entry in streams]
         with LAUNCH_LOCK:
             if self.closed:
                 raise CommClosed("this Comm is closed; make a new one")
@@ -84,15 +93,24 @@ class Queues:
                 words[0], words[1] = send.address, recv.address
                 if region_of is not None:
                     words[2], words[3] = region_of(send), region_of(recv)
-            if handles == self._settled:
-                self._launch_all(packed, handles)
-            else:
-                self._launch_in_order(packed, streams, label)
+            route = self._settled
+            if route is not None and type(stream) is list and stream == self._settled_argument:
+                self._launch_all(packed, route)
+                return
+            streams = read_streams(stream, sends, self._ranks)
+            if route is not None and [entry[0] for entry in streams] == route.callers:
+                self._launch_all(packed, route)
+                return
+            self._launch_in_order(packed, streams, label)
+            if type(stream) is list and not any(entry is None for entry in stream):
+                self._settled_argument = stream.copy()
 
-    def _launch_all(self, packed: Sequence[PackedLaunch], handles: Sequence[int]) -> None:
+    def _launch_all(self, packed: Sequence[PackedLaunch], route: Route) -> None:
+        for order, caller in route.forks:
+            order.fork(caller)
         callers = current = int(cu.cuCtxGetCurrent()[1])
         try:
-            for one, handle in zip(packed, handles):  # noqa: B905
+            for one, handle in zip(packed, route.launch_on):  # noqa: B905
                 if one.context != current:
                     current = one.context
                     checked(cu.cuCtxSetCurrent(current))
@@ -107,45 +125,42 @@ class Queues:
         finally:
             if current != callers:
                 cu.cuCtxSetCurrent(callers)
+            for order, caller in route.forks:
+                order.join(caller)
 
     def _launch_in_order(
-        self, packed: Sequence[PackedLaunch], callers: list[Stream], label: Any
+        self, packed: Sequence[PackedLaunch], streams: list[Stream], label: Any
     ) -> None:
-        self._settled = None
-        for rank, gpu, (handle, _) in zip(self._ranks, self._gpus, callers, strict=True):
-            _check_stream(rank, gpu, handle)
-        forks = self._must_fork([handle for handle, _ in callers])
-        streams = [(order.private, order) for order in self.orders] if forks else callers
-        ranks = list(zip(self.orders, callers, streams, strict=True))
-
+        self._settled, self._settled_argument = None, _NOTHING
+        route = self._route([handle for handle, _ in streams])
         plain = []
-        for order, caller, stream in ranks:
+        for order, stream in zip(self.orders, streams, strict=True):
             with order.gpu.current():
-                if forks:
-                    order.link(caller[0], stream[0])
                 plain.append(order.before_launch(stream))
-        handles = [handle for handle, _ in streams]
-        if self.profiler is not None and all(plain):
-            with self.profiler.timing(label, handles):
-                self._launch_all(packed, handles)
-        else:
-            self._launch_all(packed, handles)
-        for (order, caller, stream), is_plain in zip(ranks, plain, strict=True):
-            with order.gpu.current():
-                if is_plain:
-                    order.after_plain_launch(stream)
-                if forks:
-                    order.link(stream[0], caller[0])
-        if not forks and all(plain) and all(map(is_lasting, streams)) and self.profiler is None:
-            self._settled = handles
+        profiler = self.profiler if all(plain) else None
+        with profiler.timing(label, route.callers) if profiler else nullcontext():
+            self._launch_all(packed, route)
+        for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
+            if is_plain:
+                order.after_plain_launch(stream)
+        if all(plain) and all(map(is_lasting, streams)) and self.profiler is None:
+            self._settled = route
 
-    def _must_fork(self, handles: Sequence[int]) -> bool:
-        """Whether ranks on one GPU would run in turn, each waiting for the next."""
-        places = list(zip(self._gpus, handles, strict=True))
-        # The legacy stream also takes turns with every blocking stream.
-        return len(set(places)) < len(places) or any(
-            is_legacy(handle) and self._gpus.count(gpu) > 1 for gpu, handle in places
-        )
+    def _route(self, callers: list[int]) -> Route:
+        """A rank keeps the caller's stream unless it would then run in turn with another rank."""
+        route = Route(callers, [], [])
+        kept: dict[Gpu, list[int]] = {}
+        for rank, order, handle in zip(self._ranks, self.orders, callers, strict=True):
+            _check_stream(rank, order.gpu, handle)
+            others = kept.setdefault(order.gpu, [])
+            # The legacy stream takes turns with every blocking stream, and with itself.
+            if handle in others or (others and any(map(is_legacy, [handle, *others]))):
+                route.forks.append((order, handle))
+                route.launch_on.append(order.private)
+            else:
+                others.append(handle)
+                route.launch_on.append(handle)
+        return route
 
     def wait(self) -> None:
         """Poll rather than block in the driver, where Ctrl-C is not heard."""

@@ -86,7 +86,7 @@ class CallOrder:
     """Makes each of one rank's calls wait for the one before, when the stream changes.
 
     The event that marks the last call is recorded only once it is needed, so a run of calls on one
-    stream pays nothing. Methods are called in the context of the rank's GPU.
+    stream pays nothing. `before_launch` and `mark` are called in the context of the rank's GPU.
     """
 
     def __init__(self, gpu: Gpu, undo: ExitStack) -> None:
@@ -95,14 +95,27 @@ class CallOrder:
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.private = int(checked(cu.cuStreamCreate(flags), "making a stream"))
             undo.callback(in_context, gpu, cu.cuStreamDestroy, self.private)
-            self._last_call, self._link = new_event(gpu, undo), new_event(gpu, undo)
+            self._last_call, self._link_event = new_event(gpu, undo), new_event(gpu, undo)
         self._unmarked: Stream | None = None  # the last plain call's, until its event is recorded
         self._captured: tuple[int, int] | None = None  # the last captured call's capture and stream
 
-    def link(self, earlier: int, later: int) -> None:
+    def _link(self, earlier: int, later: int) -> None:
         """Make one stream wait for what another holds now."""
-        checked(cu.cuEventRecord(self._link, earlier), "recording an event")
-        checked(cu.cuStreamWaitEvent(later, self._link, 0), "waiting for an event")
+        checked(cu.cuEventRecord(self._link_event, earlier), "recording an event")
+        checked(cu.cuStreamWaitEvent(later, self._link_event, 0), "waiting for an event")
+
+    def fork(self, caller: int) -> None:
+        self._link_in_context(caller, self.private)
+
+    def join(self, caller: int) -> None:
+        self._link_in_context(self.private, caller)
+
+    def _link_in_context(self, earlier: int, later: int) -> None:
+        if int(cu.cuCtxGetCurrent()[1]) == int(self.gpu.context):
+            self._link(earlier, later)
+        else:
+            with self.gpu.current():
+                self._link(earlier, later)
 
     def before_launch(self, stream: Stream) -> bool:
         """Returns whether the call is a plain one, and not being captured."""
@@ -116,16 +129,17 @@ class CallOrder:
             return True
         # The caller orders a replay against other calls. We order the calls within it.
         if other is not None and capture_of(other) == capture:
-            self.link(other, handle)
+            self._link(other, handle)
         if self._captured and self._captured[0] == capture and self._captured[1] != handle:
-            self.link(self._captured[1], handle)
+            self._link(self._captured[1], handle)
         self._captured = capture, handle
         return False
 
     def after_plain_launch(self, stream: Stream) -> None:
         self._unmarked = stream
         if not is_lasting(stream):
-            self.mark()
+            with self.gpu.current():
+                self.mark()
             self._unmarked = None
 
     def mark(self) -> Any:

@@ -25,6 +25,7 @@ def flash(variant: Variant, call: Call) -> None:
     header = meet_peer(variant, call, number, ptx.block_index() == 0)
     # The entry barrier: every rank's send is ready, and its recv is ours to write.
     ok = ptx.syncthreads_and(header.agreed)
+    ptx.admit_next_kernel(variant)
     if ok:
         # All ranks read the same headers, so all take the same path.
         no_peer = ptx.thread_index() >= variant.world

@@ -43,6 +43,7 @@ def packet(variant: Variant, call: Call) -> None:
         while ok and offset < call.nbytes:
             ok = collect(variant, call, number, offset)
             offset += stride
+    ptx.admit_next_kernel(variant)
     end_call(variant, call, number, ok, workers)
 
 

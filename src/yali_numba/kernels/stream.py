@@ -46,6 +46,7 @@ def stream(variant: Variant, call: Call) -> None:
     number = begin_call(variant, call)
     # No slot is written until its receiver is in this call: the last may have had another plan.
     ok = ptx.syncthreads_and(meet_peer(variant, call, number, ptx.block_index() == 0).agreed)
+    ptx.admit_next_kernel(variant)
     if ok:
         ok = run_lane(variant, call)
     end_call(variant, call, number, ok, ptx.block_count())

@@ -41,7 +41,8 @@ def keep_waiting(call: Call, peer: int, wait: Wait) -> Wait:
     polls, deadline = wait.polls + 1, wait.deadline
     if polls & (POLLS_PER_CHECK - 1) == 0:
         now = ptx.clock_ns()
-        if ptx.load(call.board + ALARM, "relaxed", "sys") != 0 or 0 < deadline < now:
+        # Acquire, so that our own alarm passes on the report that explains the first.
+        if ptx.load(call.board + ALARM, "acquire", "sys") != 0 or 0 < deadline < now:
             # A rank that arrives after the alarm was kept waiting by nobody, and blames nobody.
             if deadline != 0:
                 ptx.store(report_on(call, peer) + WAITED, 1, "relaxed", "sys")
