@@ -1,23 +1,27 @@
 """The public Comm."""
 
+import itertools
 import operator
 import os
+import weakref
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from .dispatch.plan import Plan
+from .dispatch.plan import NCCL, Plan
 from .dispatch.table import Message
 from .dtypes import as_dtype, check_op
-from .engine import Engine
 from .group.base import LocalGroup
-from .group.join import Carrier, join
+from .group.join import Carrier, Membership, join
 from .group.mpi import MpiCarrier
 from .group.torch import TorchCarrier
+from .hybrid.engine import Hybrid
 from .kernels.variant import COLLECTIVES
 from .startup import Options, check_devices, check_timeout
 
 DEFAULT_TIMEOUT = 300.0
+
+_numbers = itertools.count()
 
 
 class Comm:
@@ -33,6 +37,9 @@ class Comm:
         seed: picks the emulator's schedule.
     """
 
+    # For callers that can hold a string but not an object, as a traced graph can.
+    _by_name: ClassVar["weakref.WeakValueDictionary[str, Comm]"] = weakref.WeakValueDictionary()
+
     def __init__(
         self,
         devices: Iterable[Any],
@@ -43,8 +50,15 @@ class Comm:
         seed: int | None = None,
     ) -> None:
         given = check_devices(devices)
-        options = Options(timeout, transport, tuning, seed)
-        self._engine = Engine(LocalGroup(len(given)), given, options)
+        members = Membership([list(range(len(given)))], LocalGroup(len(given)))
+        self._start(Hybrid(None, members, given, Options(timeout, transport, tuning, seed)))
+
+    def _start(self, hybrid: Hybrid) -> None:
+        self._hybrid, self._engine = hybrid, hybrid.engine
+        # Calls go straight to this machine's engine, unless any of them may need NCCL.
+        self._call = hybrid.call if hybrid.uses_nccl else hybrid.engine.call
+        self._name = f"comm{next(_numbers)}"
+        self._by_name[self._name] = self
 
     @classmethod
     def from_mpi(
@@ -79,22 +93,19 @@ class Comm:
 
     @classmethod
     def _join(cls, carrier: Carrier, device: Any, options: Options) -> Self:
-        hosts, group = join(carrier, check_timeout(options.timeout))
-        if len(hosts) > 1:
-            group.close()
-            raise ValueError(f"the group spans {len(hosts)} machines; a Comm serves one")
+        members = join(carrier, check_timeout(options.timeout))
         comm = cls.__new__(cls)
-        comm._engine = Engine(group, [device], options)
+        comm._start(Hybrid(carrier, members, [device], options))
         return comm
 
     @property
     def world_size(self) -> int:
-        return self._engine.world
+        return self._hybrid.world
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """The ranks that this object drives."""
-        return self._engine.ranks
+        return self._hybrid.ranks
 
     @property
     def rank(self) -> int:
@@ -115,28 +126,28 @@ class Comm:
         """Reduce all ranks' `send` into every rank's `recv`, or in place. Returns that array."""
         if recv is None:
             recv = send
-        self._engine.call("allreduce", send, recv, op, 0, stream, plan)
+        self._call("allreduce", send, recv, op, 0, stream, plan)
         return recv
 
     def reduce_scatter(
         self, send: Any, recv: Any, *, op: str = "sum", stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Reduce all ranks' `send`, and give rank r part r of it in `recv`. Returns `recv`."""
-        self._engine.call("reduce_scatter", send, recv, op, 0, stream, plan)
+        self._call("reduce_scatter", send, recv, op, 0, stream, plan)
         return recv
 
     def allgather(
         self, send: Any, recv: Any, *, stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Join all ranks' `send`, in rank order, in every rank's `recv`. Returns `recv`."""
-        self._engine.call("allgather", send, recv, None, 0, stream, plan)
+        self._call("allgather", send, recv, None, 0, stream, plan)
         return recv
 
     def broadcast(
         self, array: Any, *, root: int = 0, stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Copy the root's `array` over every other rank's. Returns `array`."""
-        self._engine.call("broadcast", array, array, None, root, stream, plan)
+        self._call("broadcast", array, array, None, root, stream, plan)
         return array
 
     def plan(
@@ -161,9 +172,12 @@ class Comm:
         _check_collective(collective)
         kind = as_dtype(dtype)
         message = Message(collective, kind, operator.index(count) * kind.itemsize, self.world_size)
-        return self._engine.plan(
+        plan = self._hybrid.plan(
             message, kernel=kernel, lanes=lanes, ctas_per_lane=ctas_per_lane, slot_bytes=slot_bytes
         )
+        if plan.kernel == NCCL:
+            self._call = self._hybrid.call
+        return plan
 
     def empty(self, shape: Any, dtype: Any) -> Any:
         """Collective: an uninitialised array that peers can address; a list for several ranks."""
@@ -190,23 +204,23 @@ class Comm:
             check_op(op)
         for collective in collectives:
             _check_collective(collective)
-        self._engine.warmup(collectives, [as_dtype(dtype) for dtype in _listed(dtypes)], ops)
+        self._hybrid.warmup(collectives, [as_dtype(dtype) for dtype in _listed(dtypes)], ops)
 
     def sync(self) -> None:
         """Wait for the calls made so far, and raise any failure."""
-        self._engine.sync()
+        self._hybrid.sync()
 
     def check(self) -> None:
         """Raise any failure that is already known, without waiting."""
-        self._engine.check()
+        self._hybrid.check()
 
     def abort(self) -> None:
         """Fail every rank's waits. Any thread may call this."""
-        self._engine.abort()
+        self._hybrid.abort()
 
     def close(self) -> None:
         """Wait for the calls made so far, and release everything. Closing twice is harmless."""
-        self._engine.close()
+        self._hybrid.close()
 
     def __enter__(self) -> Self:
         self._engine.check_open()

@@ -8,7 +8,7 @@ from ..kernels.variant import packet_capacity
 from ..sizes import divide_up, format_size, round_up
 from .fit import SMALLEST_GOOD_SLOT, fit
 from .overrides import Override
-from .plan import Plan
+from .plan import NCCL, Plan
 from .table import Message, Table
 
 _DEFAULT_LANES = 16
@@ -32,7 +32,21 @@ class Chooser:
     variables: Mapping[str, Override]
     most_blocks: Mapping[str, int]  # per rank, by kernel
 
+    @property
+    def names_nccl(self) -> bool:
+        """Whether any call may go to NCCL without an argument that says so."""
+        if "kernel" in self.variables:
+            return bool(self.variables["kernel"].value == NCCL)
+        return any(entry.get("use") == NCCL for entry in self.table.sections["kernel"])
+
+    def why_nccl(self, message: Message, arguments: Mapping[str, Override]) -> str | None:
+        """What hands this call to NCCL, if anything does."""
+        if fixed := arguments.get("kernel") or self.variables.get("kernel"):
+            return str(fixed) if fixed.value == NCCL else None
+        return self._by_table(message) if self._listed_kernel(message) == NCCL else None
+
     def choose(self, message: Message, arguments: Mapping[str, Override]) -> Plan:
+        """The plan for our own kernels, where `why_nccl` has no answer or does not apply."""
         kernel, fixed = self._kernel(message, arguments)
         # The packet kernel has one more block, for headers.
         most_blocks = self.most_blocks[kernel] - (kernel == "packet")
@@ -42,11 +56,23 @@ class Chooser:
         """The plan as the table asks for it, before it is made to fit."""
         return self._wish(message, *self._kernel(message, arguments))
 
+    def _listed_kernel(self, message: Message) -> str:
+        return self.table.lookup("kernel", "use", message) or "stream"
+
+    def _by_table(self, message: Message) -> str:
+        return f"table {self.table.name} at {format_size(message.nbytes)}"
+
     def _kernel(
         self, message: Message, arguments: Mapping[str, Override]
     ) -> tuple[str, dict[str, Override]]:
         """The kernel, and the overrides that bear on it."""
         fixed = {**self.variables, **arguments}
+        if "kernel" in fixed and fixed["kernel"].value == NCCL:
+            if "kernel" in arguments:
+                raise ValueError(
+                    'this plan for NCCL is from another Comm; call plan(kernel="nccl") on this one'
+                )
+            del fixed["kernel"]
         capacity = packet_capacity(message.world)
         too_large = rank_bytes(message) > capacity
         if "kernel" in fixed:
@@ -57,8 +83,8 @@ class Chooser:
                     f"at {message.world} ranks is {format_size(capacity)}; use flash or stream"
                 )
         else:
-            kernel = self.table.lookup("kernel", "use", message) or "stream"
-            if kernel == "packet" and too_large:
+            kernel = self._listed_kernel(message)
+            if kernel == NCCL or (kernel == "packet" and too_large):
                 kernel = "flash"
 
         # A variable speaks for calls of every size, so it passes over a kernel that has no such
@@ -92,7 +118,7 @@ class Chooser:
             tiles = divide_up(nbytes, lanes * _FLASH_TILE_BYTES)
             ctas = setting("ctas_per_lane", min(max(tiles, _FLASH_CTAS[0]), _FLASH_CTAS[1]))
 
-        reason = f"table {self.table.name} at {format_size(message.nbytes)}"
+        reason = self._by_table(message)
         if fixed:
             reason = f"{', '.join(map(str, fixed.values()))}; otherwise {reason}"
         return Plan(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .plan import NCCL
 from .table import parse_value
 
 VARIABLES = {
@@ -34,6 +35,8 @@ def _parse(given: Mapping[str, object], sources: Mapping[str, str]) -> dict[str,
 
 
 def from_arguments(**given: object) -> dict[str, Override]:
+    if given.get("kernel") == NCCL:  # Its plans hold 0 for the settings that it lacks.
+        given = {setting: value for setting, value in given.items() if value}
     return _parse(given, {})
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from ..sizes import format_size
 
+NCCL = "nccl"  # as a plan's kernel: the call goes to NCCL whole
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -23,3 +25,7 @@ class Plan:
         if self.slot_bytes:
             text += f", {format_size(self.slot_bytes)} slots"
         return f"{text} ({self.reason})" if self.reason else text
+
+
+def nccl_plan(reason: str) -> Plan:
+    return Plan(kernel=NCCL, lanes=0, ctas_per_lane=0, slot_bytes=0, reason=reason)

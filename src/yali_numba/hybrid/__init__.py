@@ -1,0 +1,1 @@
+"""Our kernels and NCCL behind one Comm: size ranges handed over, and groups that span machines."""

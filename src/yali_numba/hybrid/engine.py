@@ -1,0 +1,300 @@
+"""A whole group at work: this machine's engine, and NCCL for what that does not do."""
+
+import atexit
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .._version import __version__
+from ..arguments import check_buffers, read_arrays
+from ..arrays import CPU, Buffer
+from ..dispatch.overrides import VARIABLES, from_arguments
+from ..dispatch.plan import NCCL, Plan, nccl_plan
+from ..dispatch.table import Message
+from ..dtypes import Dtype, check_op, check_reducible
+from ..engine import Engine
+from ..errors import CommClosed, YaliError
+from ..group.base import Group, agree, together
+from ..group.join import Carrier, Membership
+from ..kernels.variant import REDUCING
+from ..log import logger, switched_on
+from ..runtime import Launch, Launcher
+from ..startup import Options, check_timeout
+from .library import Library, Step, Team
+from .routes import Routes
+from .whole_group import WholeGroup
+
+_MOST_LAUNCHERS = 4096
+
+# NCCL's watchdog keeps the engine's runtime in use, so these stay open until they are closed.
+_connected: list["Hybrid"] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    """Runs before the engines' own hook, which would wait for NCCL without a deadline."""
+    for hybrid in list(_connected):
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The program crashed.
+            hybrid.abort()
+        hybrid.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_connected.clear)
+
+
+class Hybrid:
+    def __init__(
+        self, carrier: Carrier | None, members: Membership, devices: Sequence[Any], options: Options
+    ) -> None:
+        """Collective. If any rank fails, all raise, and nothing stays allocated or open."""
+        hosts, group = members
+        self._carrier, self._timeout = carrier, check_timeout(options.timeout)
+        self._here = next(host for host in hosts if carrier is None or carrier.rank in host)
+        self._spans = len(hosts) > 1
+        self._everyone: Group = group
+        self.ranks = tuple(self._here[place] for place in group.ranks)
+        self.world = sum(map(len, hosts))
+        self._whole = Team("whole", tuple(range(self.world)))
+        self._library: Library | None = None
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}
+        self._logged: set[tuple[Any, ...]] | None = set() if switched_on("YALI_DEBUG") else None
+        self._failure_seen = False
+        self._lock = threading.RLock()
+
+        with ExitStack() as undo:
+
+            def start_engine() -> None:
+                with self._group_numbers():
+                    self.engine: Engine = Engine(group, devices, options)
+                undo.callback(self.engine.close)
+
+            if carrier is not None and self._spans:
+                self._everyone = WholeGroup(carrier, self._timeout)
+                together(self._everyone, "engines", start_engine)
+                agree(self._everyone, "routes", self._settings(options))
+            else:
+                start_engine()
+            self._routes = Routes(self.engine.chooser, hosts, len(self._here))
+            if self._spans or self.engine.chooser.names_nccl:
+                self._connect()
+            undo.pop_all()
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self._library is not None
+
+    def _settings(self, options: Options) -> dict[str, str]:
+        """What machines must share. Each may have its own transport, and its own default table."""
+        chooser = self.engine.chooser
+        chosen = options.tuning is not None or os.environ.get("YALI_TUNING") or chooser.names_nccl
+        table = f"the one with digest {chooser.table.digest}" if chosen else "the default"
+        variables = {name: chooser.variables.get(key) for key, name in VARIABLES.items()}
+        return {
+            "the version of yali_numba": __version__,
+            "the kind of device": "cpu" if CPU in self.engine.runtime.devices else "GPU",
+            **{name: str(given.value) if given else "unset" for name, given in variables.items()},
+            "the tuning table": table,
+        }
+
+    @property
+    def _rail(self) -> Team:
+        """This rank and its counterparts on the other machines."""
+        place = self.engine.ranks[0]
+        return Team("rail", tuple(host[place] for host in self._routes.hosts))
+
+    def _connect(self) -> Library:
+        """Collective, the first time."""
+        if self._library is None:
+            runtime: Any = self.engine.runtime
+            # Imported here, so that each needs only its own libraries.
+            if CPU in runtime.devices:
+                from .stand_in import StandIn
+
+                self._library = StandIn(self._everyone, self._carrier, self._timeout)
+            else:
+                from .nccl import Nccl
+
+                teams = [self._whole, self._rail] if self._routes.has_stages else [self._whole]
+                self._library = Nccl(self._everyone, teams, runtime, self._timeout)
+                _connected.append(self)
+        return self._library
+
+    @contextmanager
+    def _group_numbers(self) -> Iterator[None]:
+        """The engine counts ranks from 0 on each machine; users know their numbers in the group."""
+
+        def renumber(match: re.Match[str]) -> str:
+            place = int(match[1])
+            return f"rank {self._here[place]}" if place < len(self._here) else match[0]
+
+        try:
+            yield
+        except YaliError as error:
+            if self._spans:
+                error.args = (re.sub(r"\brank (\d+)", renumber, str(error)),)
+            raise
+
+    def call(
+        self, collective: str, send: Any, recv: Any, op: Any, root: Any, stream: Any, plan: Any
+    ) -> None:
+        """As `Engine.call`, with ranks and roots numbered in the whole group."""
+        ranks, runtime = self.ranks, self.engine.runtime
+        with self._lock:  # Another thread's call must not come between the stages of this one.
+            if runtime.board.alarmed:
+                self.check()
+            self.engine.check_open()
+            name = "array" if collective == "broadcast" else "send"
+            sends = read_arrays(name, send, ranks, runtime)
+            recvs = sends if recv is send else read_arrays("recv", recv, ranks, runtime)
+            check_buffers(collective, sends, recvs, ranks, self.world, root)
+            nbytes = max(sends[0].nbytes, recvs[0].nbytes)
+            key = (collective, sends[0].dtype, nbytes, op, root, plan)
+            try:
+                launcher = self._launchers[key]
+            except (KeyError, TypeError):
+                launcher = None
+            if launcher is None:
+                message = Message(collective, sends[0].dtype, nbytes, self.world)
+                launcher = self._prepare(self._launch_for(message, op, root, plan))
+                if len(self._launchers) >= _MOST_LAUNCHERS:
+                    self._launchers.clear()
+                self._launchers[key] = launcher
+            launcher(sends, recvs, stream)
+            if runtime.synchronous or runtime.board.alarmed:
+                self.check()
+
+    def _launch_for(self, message: Message, op: Any, root: Any, plan: Any) -> Launch:
+        if message.collective in REDUCING:
+            check_op(op)
+        if not hasattr(root, "__index__"):
+            raise TypeError(f"root must be a rank's number, not {root!r}")
+        if not 0 <= root < self.world:
+            raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
+        if plan is not None and not isinstance(plan, Plan):
+            raise TypeError(f"plan must come from comm.plan(...), not be a {type(plan).__name__}")
+        settings = ("kernel", "lanes", "ctas_per_lane", "slot_bytes") if plan else ()
+        plan = self.plan(message, **{name: getattr(plan, name) or None for name in settings})
+        if op == "avg" and self._spans and plan.kernel != NCCL:
+            # Dividing at each stage would round, or truncate, twice.
+            plan = nccl_plan("avg divides once, by the whole group's size")
+        launch = Launch(message, op, int(root), plan)
+        path = (message.collective, message.dtype, plan)
+        if self._logged is not None and path not in self._logged:
+            self._logged.add(path)
+            where = f"rank {', '.join(map(str, self.ranks))} of {self.world}"
+            logger.info("%s: %s: %s", where, launch, plan)
+        return launch
+
+    def _prepare(self, launch: Launch) -> Launcher:
+        runtime, message = self.engine.runtime, launch.message
+        if launch.plan.kernel == NCCL:
+            step = Step(self._whole, message.collective, launch.op, launch.root)
+            return partial(self._connect().run, step)
+        if not self._spans:
+            return runtime.prepare(launch)
+        scatter = launch._replace(message=self._routes.stage("reduce_scatter", message))
+        gather = launch._replace(message=self._routes.stage("allgather", message), op=None)
+        runtime.load([scatter, gather])
+        between, whole = (
+            partial(self._connect().run, Step(team, "allreduce", launch.op, 0))
+            for team in (self._rail, self._whole)
+        )
+        stages = runtime.prepare(scatter), between, runtime.prepare(gather), whole
+        return partial(self._in_stages, *stages)
+
+    def _in_stages(
+        self,
+        scatter: Launcher,
+        between: Launcher,
+        gather: Launcher,
+        whole: Launcher,
+        sends: Sequence[Buffer],
+        recvs: Sequence[Buffer],
+        stream: Any,
+    ) -> None:
+        """Every stage works in the rank's own share of `recv`, so no scratch memory is needed."""
+        (send,), (recv,) = sends, recvs
+        body = self._routes.staged_bytes(send.nbytes)
+        size = body // len(self._here)
+        share = _part(recv, self.engine.ranks[0] * size, size)
+        scatter(_part(send, 0, body), share, stream)
+        try:
+            self.check()  # On "cpu" a failed stage is known at once, and goes no further.
+            between(share, share, stream)
+            self.check()
+            gather(share, _part(recv, 0, body), stream)
+            if rest := send.nbytes - body:
+                whole(_part(send, body, rest), _part(recv, body, rest), stream)
+        except BaseException:
+            self.abort()  # The call is half made.
+            raise
+
+    def plan(self, message: Message, **overrides: object) -> Plan:
+        self.engine.check_open()
+        if message.collective in REDUCING:
+            check_reducible(message.dtype)
+        return self._routes.plan(message, from_arguments(**overrides))
+
+    def warmup(self, collectives: Iterable[str], dtypes: list[Dtype], ops: list[str]) -> None:
+        self.check()
+        if self._spans:
+            staged = self._routes.has_stages and "allreduce" in collectives
+            collectives = ("reduce_scatter", "allgather") if staged else ()
+            ops = [op for op in ops if op != "avg"]
+        self.engine.warmup(collectives, dtypes, ops)
+
+    def check(self) -> None:
+        self.engine.check_open()
+        if self._library is not None and (failure := self._library.failure) is not None:
+            self._failure_seen = True
+            raise type(failure)(*failure.args)
+        if self.engine.runtime.board.alarmed:
+            self._failure_seen = True
+            with self._group_numbers():
+                self.engine.check()
+
+    def sync(self) -> None:
+        if self._library is not None:
+            self.engine.check_open()
+            self._library.wait()
+            self.check()
+        with self._group_numbers():
+            self.engine.sync()
+
+    def abort(self) -> None:
+        self.engine.abort()  # NCCL's watchdog watches the same alarm.
+
+    def close(self) -> None:
+        try:
+            if self._library is not None:
+                self._library.close()
+                self._report_unseen_failure(self._library)
+        finally:
+            with suppress(ValueError):
+                _connected.remove(self)
+            self._launchers.clear()
+            self.engine.close()
+
+    def _report_unseen_failure(self, library: Library) -> None:
+        """In place of the engine, which knows neither NCCL's failures nor the group's numbers."""
+        board, seen = self.engine.runtime.board, self._failure_seen
+        try:
+            self.check()
+        except CommClosed:
+            pass
+        except YaliError as error:
+            if not seen and (library.failure or not board.aborted_here):
+                logger.warning("a Comm was closed with a failure that nobody saw: %s", error)
+            with suppress(YaliError):
+                self.engine.check()
+
+
+def _part(buffer: Buffer, offset: int, nbytes: int) -> list[Buffer]:
+    return [replace(buffer, address=buffer.address + offset, nbytes=nbytes)]

@@ -1,0 +1,40 @@
+"""What the hybrid engine needs from NCCL, or from what plays its part on "cpu"."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..arrays import Buffer
+from ..errors import YaliError
+
+
+class Team(NamedTuple):
+    """Ranks that the library connects, by their numbers in the whole group."""
+
+    name: str
+    members: tuple[int, ...]
+
+
+class Step(NamedTuple):
+    """One collective of the library's."""
+
+    team: Team
+    collective: str
+    op: str | None
+    root: int
+
+
+class Library(Protocol):
+    failure: YaliError | None
+
+    def run(
+        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+    ) -> None:
+        """Make the call for the ranks driven here, in order with the engine's calls.
+
+        If the group fails, this returns, and `failure` or the engine's alarm says why.
+        """
+
+    def wait(self) -> None:
+        """Return once the calls made so far are done or have failed, at most a timeout from now."""
+
+    def close(self) -> None: ...

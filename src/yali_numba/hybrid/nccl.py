@@ -1,0 +1,237 @@
+"""NCCL, through nccl4py's bindings, which take bare addresses as our kernels do."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from ..arrays import Buffer
+from ..errors import CommClosed, CommTimeout, YaliError
+from ..gpu.device import Gpu
+from ..gpu.driver import LAUNCH_LOCK
+from ..gpu.runtime import GpuRuntime
+from ..gpu.streams import is_done, read_streams
+from ..group.base import Group, gather, together
+from .library import Step, Team
+
+_DTYPES = {
+    "float32": "Float32", "float16": "Float16", "bfloat16": "Bfloat16",
+    "float64": "Float64", "int32": "Int32", "int64": "Int64",
+}  # fmt: skip
+_WATCH_SECONDS = 0.1
+_SPIN_SECONDS = 0.002
+_NAP_SECONDS = 0.0002
+# NCCL does not let go of a communicator while a CUDA graph that uses it lives.
+_RELEASE_SECONDS = 5.0
+
+
+def _import_bindings() -> Any:
+    try:
+        from nccl.bindings import nccl
+
+        nccl.get_version()  # This loads the library itself.
+    except (ImportError, OSError, RuntimeError) as error:
+        raise YaliError(
+            f"this needs NCCL, which did not load ({error}); in the project's folder, "
+            'run: pip install ".[nccl]" nvidia-nccl-cu13 (or nvidia-nccl-cu12)'
+        ) from error
+    return nccl
+
+
+def _in_thread(gpu: Gpu, work: Callable[[], Any]) -> Future[Any]:
+    """For calls into NCCL that wait for other ranks with no deadline of their own."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            with gpu.current():
+                result = work()
+            future.set_result(result)
+        except Exception as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="yali-nccl", daemon=True).start()
+    except RuntimeError as error:  # Python 3.12 starts no thread once it is exiting.
+        future.set_exception(error)
+    return future
+
+
+class Nccl:
+    def __init__(
+        self, group: Group, teams: Sequence[Team], runtime: GpuRuntime, timeout: float
+    ) -> None:
+        """Collective. If any rank fails, all raise, and no communicator stays open."""
+        self.failure: YaliError | None = None
+        self._ranks, self._runtime, self._timeout = group.ranks, runtime, timeout
+        self._comms: dict[str, list[Any]] = {}  # by team, one for each rank driven here
+        self._lock = threading.Lock()  # No call may use a communicator while it is being ended.
+        self._ended = threading.Event()
+        ours = together(group, "nccl", partial(self._make_ids, teams))
+        ids = gather(group, "nccl ids", [ours] * len(group.ranks))
+        with ExitStack() as undo:
+            undo.callback(self._end, self._nccl.comm_abort)
+            for team in teams:
+                unique = bytes.fromhex(ids[team.members[0]][team.name])
+                together(group, f"nccl {team.name}", partial(self._join, team, unique))
+            undo.pop_all()
+        threading.Thread(target=self._watch, name="yali-nccl-watchdog", daemon=True).start()
+
+    def _make_ids(self, teams: Sequence[Team]) -> dict[str, str]:
+        """A team's first rank names its meeting place."""
+        gpus = self._runtime.gpus
+        if len(set(gpus)) < len(gpus):
+            raise ValueError(
+                "NCCL refuses ranks that share a GPU in one process; give each rank its own GPU, "
+                "or keep nccl out of the plan, the tuning table and YALI_KERNEL_MODE"
+            )
+        self._nccl: Any = _import_bindings()
+        with gpus[0].current():
+            led = [team for team in teams if team.members[0] in self._ranks]
+            return {team.name: bytes(self._nccl.get_unique_id()).hex() for team in led}
+
+    def _join(self, team: Team, unique: bytes) -> None:
+        join, size = self._nccl.comm_init_rank_scalable, len(team.members)
+        futures = [
+            _in_thread(gpu, partial(join, size, team.members.index(rank), 1, bytearray(unique), 0))
+            for rank, gpu in zip(self._ranks, self._runtime.gpus, strict=True)
+        ]
+        done, late = wait(futures, min(self._timeout, threading.TIMEOUT_MAX))
+        self._comms[team.name] = [
+            future.result() if future in done and not future.exception() else None
+            for future in futures
+        ]
+        for error in filter(None, (future.exception() for future in done)):
+            raise YaliError(
+                f"NCCL could not connect the ranks ({error}); NCCL_DEBUG=WARN shows why. "
+                "Processes that share a GPU each need their own NCCL_HOSTID"
+            ) from error
+        if late:
+            raise CommTimeout(
+                f"NCCL did not connect the ranks within {self._timeout:g} s; "
+                "check NCCL_SOCKET_IFNAME, or pass a longer timeout"
+            )
+
+    def run(
+        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+    ) -> None:
+        streams = read_streams(stream, sends, self._ranks)
+        handles, queues = [handle for handle, _ in streams], self._runtime.queues
+        with LAUNCH_LOCK, self._lock:
+            if self._runtime.board.alarmed:
+                return
+            if self._ended.is_set():
+                raise CommClosed("this Comm is closed; make a new one")
+            # These calls join the order that our own launches keep across streams.
+            queues._settled = None
+            plain = []
+            for order, entry in zip(queues.orders, streams, strict=True):
+                with order.gpu.current():
+                    plain.append(order.before_launch(entry))
+            try:
+                self._enqueue_all(step, sends, recvs, handles)
+            except self._nccl.NCCLError as error:
+                self._fail(YaliError(f"NCCL refused a call ({error}); NCCL_DEBUG=WARN shows why"))
+                return
+            for order, entry, is_plain in zip(queues.orders, streams, plain, strict=True):
+                if is_plain:
+                    with order.gpu.current():
+                        order.after_plain_launch(entry)
+
+    def _enqueue_all(
+        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], handles: Sequence[int]
+    ) -> None:
+        gpus, comms = self._runtime.gpus, self._comms[step.team.name]
+        with gpus[0].current():
+            self._nccl.group_start()
+            try:
+                for gpu, *arguments in zip(gpus, sends, recvs, comms, handles, strict=True):
+                    with gpu.current():
+                        self._enqueue(step, *arguments)
+            finally:
+                self._nccl.group_end()
+
+    def _enqueue(self, step: Step, send: Any, recv: Any, comm: Any, handle: Any) -> None:
+        nccl, arrays = self._nccl, (send.address, recv.address)
+        if step.op is None:  # Bytes serve for every dtype.
+            data = (*arrays, send.nbytes, nccl.DataType.Uint8)
+            if step.collective == "allgather":
+                nccl.all_gather(*data, comm, handle)
+            else:
+                nccl.broadcast(*data, step.root, comm, handle)
+        else:
+            collective = nccl.all_reduce if step.collective == "allreduce" else nccl.reduce_scatter
+            dtype, op = nccl.DataType[_DTYPES[send.dtype.name]], nccl.RedOp[step.op.capitalize()]
+            collective(*arrays, recv.count, dtype, op, comm, handle)
+
+    def _fail(self, error: YaliError) -> None:
+        """The alarm ends our kernels' waits, and has the watchdog end NCCL's."""
+        board = self._runtime.board
+        if not board.alarmed:
+            self.failure = error
+            board.abort()
+
+    def _watch(self) -> None:
+        """NCCL's kernels wait for ever unless the host ends them.
+
+        This makes no CUDA call until something has failed, so it cannot upset a graph capture.
+        """
+        nccl = self._nccl
+        while not self._ended.wait(_WATCH_SECONDS):
+            with self._lock:
+                for comm in (comm for comms in self._comms.values() for comm in comms):
+                    if status := nccl.comm_get_async_error(comm):
+                        cause = nccl.get_error_string(status)
+                        self._fail(YaliError(f"NCCL failed ({cause}); check that all ranks live"))
+            if self._runtime.board.alarmed:
+                self._end(nccl.comm_abort)
+
+    def wait(self) -> None:
+        queues, events, start = self._runtime.queues, [], time.monotonic()
+        try:
+            with LAUNCH_LOCK:
+                for order in () if self._ended.is_set() else queues.orders:
+                    with order.gpu.current():
+                        events.append(order.mark())
+            while events and not self._runtime.board.alarmed:
+                with LAUNCH_LOCK:  # Another thread may close the Comm, which destroys the events.
+                    if queues.closed or is_done(events[-1]):
+                        events.pop()
+                        continue
+                waited = time.monotonic() - start
+                # Our kernels' own deadline comes first, since it names the rank.
+                if waited > 1.1 * self._timeout:
+                    self._fail(
+                        CommTimeout(
+                            f"NCCL did not finish within {self._timeout:g} s; check that every "
+                            "rank is alive and makes the same calls, or pass a longer timeout"
+                        )
+                    )
+                if waited > _SPIN_SECONDS:
+                    time.sleep(_NAP_SECONDS)
+        except KeyboardInterrupt:
+            self._runtime.board.abort()
+            raise
+
+    def _end(self, ending: Callable[[Any], None]) -> None:
+        """End all communicators at once: ending one waits for the kernels of the others."""
+        with self._lock:
+            self._ended.set()
+            teams, self._comms = self._comms, {}
+            futures = [
+                _in_thread(gpu, partial(ending, comm))
+                for comms in teams.values()
+                for gpu, comm in zip(self._runtime.gpus, comms, strict=True)
+                if comm is not None
+            ]
+            wait(futures, _RELEASE_SECONDS)
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            failed = self._runtime.board.alarmed
+            self._end(self._nccl.comm_abort if failed else self._nccl.comm_destroy)

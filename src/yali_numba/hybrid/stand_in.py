@@ -1,0 +1,131 @@
+"""NCCL's part on "cpu". The group's own MPI or gloo carries the bytes, and NumPy reduces them.
+
+Neither knows bfloat16 everywhere, or propagates NaN through min and max, so they do no arithmetic.
+"""
+
+import ctypes
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Buffer
+from ..emulator import arithmetic
+from ..errors import CommTimeout, RankMismatch, YaliError
+from ..group.base import Group, barrier, is_local
+from ..group.join import Carrier
+from ..group.mpi import MpiCarrier
+from ..kernels.variant import Variant
+from .library import Step
+
+
+class GlooCarrier:
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        dist: Any = sys.modules["torch.distributed"]
+
+        self.rank, self.size = rank, size
+        turn = store.add(f"yali/gloo/turns/{rank}", 1)
+        ours = dist.PrefixStore(f"yali/gloo/{turn}", store)
+        self._gloo = dist.ProcessGroupGloo(ours, rank, size, timedelta(seconds=min(timeout, 1e6)))
+
+    def allgather(self, payload: bytes, timeout: float) -> list[bytes]:
+        """The sizes go first, because gloo ends the process if they differ."""
+        sizes = [int.from_bytes(raw) for raw in self._equal_parts(len(payload).to_bytes(8))]
+        padded = self._equal_parts(payload.ljust(max(sizes)))
+        return [raw[:size] for raw, size in zip(padded, sizes, strict=True)]
+
+    def _equal_parts(self, payload: bytes) -> list[bytes]:
+        import torch
+
+        ours = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+        parts = [torch.empty_like(ours) for _ in range(self.size)]
+        self._gloo.allgather([parts], [ours]).wait()
+        return [part.numpy().tobytes() for part in parts]
+
+
+class StandIn:
+    def __init__(self, group: Group, carrier: Any, timeout: float) -> None:
+        self.failure: YaliError | None = None
+        self._ranks, self._timeout = group.ranks, timeout
+        # A channel of our own, so that calls cannot be mixed up with the program's messages.
+        self._wire: Carrier | None = None
+        if not is_local(group):
+            barrier(group, "stand-in")  # Neither way of making one says who is missing.
+            if isinstance(carrier, MpiCarrier):
+                self._wire = MpiCarrier(carrier.mpi_comm.Dup())
+            else:
+                self._wire = GlooCarrier(carrier.store, carrier.rank, carrier.size, timeout)
+
+    def run(
+        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+    ) -> None:
+        given = stream if isinstance(stream, list | tuple) else [stream]
+        if any(entry is not None for entry in given):
+            raise ValueError('a "cpu" Comm has no streams; leave stream out')
+        payloads = [ctypes.string_at(send.address, send.nbytes) for send in sends]
+        try:
+            everyones = self._exchange(step, sends[0], payloads)
+        except YaliError as error:
+            self.failure = error
+            return
+        members = step.team.members
+        result = _result(step, sends[0], [everyones[rank] for rank in members])
+        for rank, recv in zip(self._ranks, recvs, strict=True):
+            if step.collective != "broadcast" or rank != step.root:
+                start = members.index(rank) * recv.nbytes * (step.collective == "reduce_scatter")
+                ctypes.memmove(recv.address, result[start : start + recv.nbytes], recv.nbytes)
+
+    def _exchange(self, step: Step, send: Buffer, payloads: list[bytes]) -> list[bytes]:
+        """Every rank's send. All teams make their steps together, so one exchange serves all."""
+        if self._wire is None:
+            return payloads
+        detail = f"root {step.root}" if step.collective == "broadcast" else step.op or "copy"
+        shared = " as its share" * (step.team.name == "rail")
+        call = f"{send.count} {send.dtype} elements{shared} to {step.collective} ({detail})"
+        start = time.monotonic()
+        try:
+            heard = self._wire.allgather(f"{call}\n".encode() + payloads[0], self._timeout)
+        except RuntimeError as error:
+            absent = (
+                str(error).partition(" did not ")[0] if type(error) is CommTimeout else "a rank"
+            )
+            raise CommTimeout(
+                f"{absent} left, or did not make its call, after {time.monotonic() - start:.1f} s; "
+                "check that every rank is alive and makes the same calls"
+            ) from error
+        calls, _, data = zip(*(raw.partition(b"\n") for raw in heard), strict=True)
+        for rank, theirs in enumerate(calls):
+            if theirs != calls[0]:
+                raise RankMismatch(
+                    f"rank {rank} passed {theirs.decode()} and rank 0 passed {calls[0].decode()}; "
+                    "every rank must make the same call"
+                )
+        return list(data)
+
+    def wait(self) -> None:
+        """A call is over when it returns."""
+
+    def close(self) -> None:
+        wire, self._wire = self._wire, None
+        if isinstance(wire, MpiCarrier):
+            wire.mpi_comm.free()  # Unlike Free, this does nothing once MPI has been finalized.
+
+
+def _result(step: Step, send: Buffer, inputs: list[bytes]) -> bytes:
+    if step.collective == "broadcast":
+        return inputs[step.root]
+    if step.collective == "allgather":
+        return b"".join(inputs)
+    dtype, world = send.dtype, len(inputs)
+    variant = Variant("nccl", step.collective, dtype, step.op, world, 0)
+    wide = np.float32 if dtype.itemsize == 2 else dtype.numpy
+    with np.errstate(all="ignore"):
+        terms = (np.frombuffer(raw, dtype.numpy).astype(wide) for raw in inputs)
+        total = reduce(partial(arithmetic.combine, variant), terms)
+        if step.op == "avg":
+            total = total / world if dtype.is_float else (total - np.fmod(total, world)) // world
+        return total.astype(dtype.numpy).tobytes()

@@ -1,0 +1,281 @@
+"""Our use of NCCL: against a mock with nccl4py 0.7's signatures, and on a GPU against NCCL."""
+
+import enum
+import sys
+import threading
+import time
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import yali_numba as yali
+from yali_numba.arrays import describe
+from yali_numba.board import Board
+from yali_numba.group.base import LocalGroup
+from yali_numba.hybrid.library import Step, Team
+
+from support import reference
+from support.calls import Case
+from support.hybrid import (
+    assert_all_passed,
+    check_exactly,
+    each_process_is_a_host_to_nccl,
+    on_hosts,
+    prepare_exactly,
+)
+from support.launch import launch
+
+nccl = pytest.importorskip("yali_numba.hybrid.nccl", reason="needs cuda-bindings")
+
+WHOLE = Team("whole", (0, 1))
+NCCL = {"kernel": "nccl"}
+
+
+class Bindings:
+    """nccl.bindings.nccl. Communicators are (rank, size), and calls are only recorded."""
+
+    DataType = enum.IntEnum(
+        "DataType",
+        "Int8 Uint8 Int32 Uint32 Int64 Uint64 Float16 Float32 Float64 Bfloat16",
+        start=0,
+    )
+    RedOp = enum.IntEnum("RedOp", "Sum Prod Max Min Avg", start=0)
+
+    class NCCLError(Exception):
+        pass
+
+    def __init__(self):
+        self.calls, self.ended, self.status = [], [], 0
+
+    def get_version(self):
+        return 22809
+
+    def get_unique_id(self):
+        return bytes(range(128))
+
+    def comm_init_rank_scalable(self, nranks, myrank, n_id, comm_ids, config):
+        assert (n_id, comm_ids, config) == (1, self.get_unique_id(), 0)
+        return myrank, nranks
+
+    def group_start(self):
+        self.calls.append("start")
+
+    def group_end(self):
+        self.calls.append("end")
+
+    def all_reduce(self, sendbuff, recvbuff, count, datatype, op, comm, stream):
+        self.calls.append(("all_reduce", sendbuff, recvbuff, count, datatype, op, comm, stream))
+
+    def reduce_scatter(self, sendbuff, recvbuff, recvcount, datatype, op, comm, stream):
+        data = sendbuff, recvbuff, recvcount, datatype
+        self.calls.append(("reduce_scatter", *data, op, comm, stream))
+
+    def all_gather(self, sendbuff, recvbuff, sendcount, datatype, comm, stream):
+        self.calls.append(("all_gather", sendbuff, recvbuff, sendcount, datatype, comm, stream))
+
+    def broadcast(self, sendbuff, recvbuff, count, datatype, root, comm, stream):
+        self.calls.append(("broadcast", sendbuff, recvbuff, count, datatype, root, comm, stream))
+
+    def comm_get_async_error(self, comm):
+        return self.status
+
+    def get_error_string(self, result):
+        return f"result {result}"
+
+    def comm_abort(self, comm):
+        self.ended.append(("abort", comm))
+
+    def comm_destroy(self, comm):
+        self.ended.append(("destroy", comm))
+
+
+@pytest.fixture
+def bindings(monkeypatch):
+    bindings = Bindings()
+    monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=bindings))
+    monkeypatch.setattr(nccl, "is_done", lambda event: True)
+    return bindings
+
+
+def connect(timeout=60, share_a_gpu=False):
+    from yali_numba.gpu.streams import CallOrder
+
+    group = LocalGroup(2)
+    gpus = [mock.Mock(current=nullcontext) for _ in range(2)]
+    gpus = gpus[:1] * 2 if share_a_gpu else gpus
+    orders = [mock.create_autospec(CallOrder, instance=True, gpu=gpu) for gpu in gpus]
+    queues = SimpleNamespace(orders=orders, closed=False)
+    runtime = SimpleNamespace(gpus=gpus, queues=queues, board=Board(group, timeout))
+    return nccl.Nccl(group, [WHOLE], runtime, timeout), runtime
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype", "counts", "wanted"),
+    [
+        (("allreduce", "avg", 0), "bfloat16", (6, 6), ("all_reduce", 6, 9, 4)),
+        (("allreduce", "min", 0), "int64", (6, 6), ("all_reduce", 6, 4, 3)),
+        (("reduce_scatter", "max", 0), "float32", (6, 3), ("reduce_scatter", 3, 7, 2)),
+        (("allgather", None, 0), "complex64", (3, 6), ("all_gather", 24, 1)),
+        (("broadcast", None, 1), "int16", (3, 3), ("broadcast", 6, 1, 1)),
+    ],
+)
+def test_ranks_of_one_process_call_nccl_as_one_group(bindings, step, dtype, counts, wanted):
+    library, runtime = connect()
+    sends, recvs = ([describe(np.zeros(n, dtype)) for _ in range(2)] for n in counts)
+    streams = [1 << 20, 1 << 21]
+    library.run(Step(WHOLE, *step), sends, recvs, streams)
+    library.close()
+    calls = [
+        (wanted[0], sends[rank].address, recvs[rank].address, *wanted[1:], (rank, 2), streams[rank])
+        for rank in range(2)
+    ]
+    assert bindings.calls == ["start", *calls, "end"]
+    assert sorted(bindings.ended) == [("destroy", (0, 2)), ("destroy", (1, 2))]
+    for order, stream in zip(runtime.queues.orders, streams, strict=True):
+        order.before_launch.assert_called_once_with((stream, None))
+        order.after_plain_launch.assert_called_once_with((stream, None))
+
+
+def test_missing_nccl_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nccl.bindings", None)
+    with pytest.raises(yali.YaliError, match=r'pip install "\.\[nccl\]"'):
+        connect()
+
+
+def test_ranks_that_share_a_gpu_in_one_process_are_refused(bindings):
+    with pytest.raises(ValueError, match="NCCL refuses ranks that share a GPU"):
+        connect(share_a_gpu=True)
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_failed_or_stuck_set_up_is_rolled_back(bindings, hangs):
+    released = threading.Event()
+
+    def join(nranks, myrank, *rest):
+        if myrank == 0:
+            return myrank, nranks
+        released.wait(60 * hangs)
+        raise Bindings.NCCLError("InvalidUsage")
+
+    bindings.comm_init_rank_scalable = join
+    with pytest.raises(yali.YaliError, match="within 1 s" if hangs else "InvalidUsage"):
+        connect(timeout=1 if hangs else 60)
+    released.set()
+    assert bindings.ended == [("abort", (0, 2))]
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [("error", "result 6"), ("stall", "did not finish within 1 s"), ("abort", "None")],
+)
+def test_a_failure_ends_nccls_waits_and_ours(bindings, monkeypatch, cause, message):
+    library, runtime = connect(timeout=1 if cause == "stall" else 60)
+    monkeypatch.setattr(nccl, "is_done", lambda event: False)
+    if cause == "error":
+        bindings.status = 6
+    elif cause == "abort":
+        runtime.board.abort()
+    library.wait()
+    deadline = time.monotonic() + 60
+    while len(bindings.ended) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert sorted(bindings.ended) == [("abort", (0, 2)), ("abort", (1, 2))]
+    assert runtime.board.alarmed and message in str(library.failure)
+    library.close()
+    assert len(bindings.ended) == 2
+
+
+@pytest.mark.gpu
+def test_a_comm_that_shares_a_gpu_refuses_nccl_and_still_works():
+    with yali.Comm([0, 0], timeout=20) as comm:
+        with pytest.raises(ValueError, match="NCCL refuses ranks that share a GPU"):
+            check_exactly(comm, 0, Case(100, plan=NCCL))
+        check_exactly(comm, 0, Case(100))
+
+
+def check_streams_and_graphs(comm, count):
+    """Each call takes the last one's result, so calls out of order give another answer."""
+    import torch
+
+    world, ramp = comm.world_size, torch.arange(count, device=0) % 7
+    x, streams = (ramp + comm.rank).float(), [torch.cuda.Stream() for _ in range(2)]
+    total = world * ramp + sum(range(world))
+    plans = [None, comm.plan(count, "float32", **NCCL), None, None]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        torch.cuda._sleep(50_000_000)
+    for index, plan in enumerate(plans):
+        comm.allreduce(x, stream=streams[index % 2], plan=plan)
+    comm.sync()
+    assert torch.equal(x, (total * world**3).float()), "calls on two streams"
+
+    y, graph = torch.empty_like(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        comm.allreduce(x, y)
+        comm.allreduce(y, plan=plans[1])
+    for step in (1, 2, 3):
+        x.copy_(step * (ramp + comm.rank))
+        graph.replay()
+        assert torch.equal(y, (step * total * world).float()), f"replay {step}"
+    graph.reset()
+
+
+def two_machines_give_right_results(rank):
+    comm = on_hosts(rank, "abab", timeout=60)
+    assert "inside each of 2 machines" in comm.plan(1000, "float32").reason
+    places = [((0, 0, False),), ((0, 0, True),), ((1, 2, False), (3, 0, True), (0, 5, False))]
+    cases = [Case(n, places=places[n % 3]) for n in (0, 3, 8, 1000, 1003, 300_002)]
+    cases += [Case(5001, plan={"kernel": kernel}) for kernel in reference.KERNELS]
+    cases += [Case(1003, dtype="bfloat16"), Case(1003, dtype="int32", op="avg")]
+    cases += [Case(50, "reduce_scatter", places=places[1]), Case(50, "allgather", op=None)]
+    cases += [Case(50, "broadcast", "uint8", None, root=2)]
+    cases += [Case(50, dtype=d, op=o, plan=NCCL) for d in reference.DTYPES for o in reference.OPS]
+    for case in cases:
+        check_exactly(comm, rank.device, case)
+    check_streams_and_graphs(comm, 1003)
+
+
+def every_collective_agrees_with_nccl(rank):
+    comm = rank.comm(rank.subgroup([[0, 1], [2, 3]]))
+    kinds = [("allreduce", d, "sum") for d in ("float32", "float16", "bfloat16", "int32")]
+    kinds += [("allreduce", "float32", "max"), ("reduce_scatter", "float32", "sum")]
+    kinds += [("allgather", "float32", None), ("broadcast", "float32", None)]
+    for kind in kinds:
+        root = int(kind[0] == "broadcast")
+        theirs = check_exactly(comm, rank.device, Case(5001, *kind, root, NCCL))
+        for kernel in reference.KERNELS:
+            ours = check_exactly(comm, rank.device, Case(5001, *kind, root, {"kernel": kernel}))
+            reference.assert_same_bits(*ours.outputs(), *theirs.outputs())
+    check_streams_and_graphs(comm, 1003)
+
+
+def an_abort_ends_every_machines_waits(rank):
+    comm = on_hosts(rank, "abab", timeout=20)
+    check_exactly(comm, rank.device, Case(1000))
+    prepared = prepare_exactly(comm, rank.device, Case(1000))
+    if not rank.is_last:
+        prepared.call()
+    rank.barrier()
+    if rank.is_last:
+        comm.abort()
+    with pytest.raises(yali.YaliError):
+        comm.sync()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "scenarios",
+    [
+        [two_machines_give_right_results],
+        [every_collective_agrees_with_nccl, an_abort_ends_every_machines_waits],
+    ],
+    ids=["stages", "agreement"],
+)
+def test_four_processes_through_real_nccl(scenarios, tmp_path):
+    pytest.importorskip("nccl.bindings.nccl", reason="needs the nccl extra")
+    env = {"NCCL_DEBUG": "WARN"}
+    scenarios = [each_process_is_a_host_to_nccl, *scenarios]
+    assert_all_passed(launch("torchrun", 4, scenarios, tmp_path, device=0, env=env, timeout=120))
