@@ -1,0 +1,22 @@
+"""Naming the backend to torch.distributed.
+
+torch calls this through an entry point while it is itself being imported, perhaps by one of our
+own modules. So nothing here imports torch, or the backend, before it is called.
+"""
+
+from typing import Any
+
+
+def _make_group(options: Any, backend_options: Any) -> Any:
+    from .torch_backend import ProcessGroupYali
+
+    return ProcessGroupYali(options, backend_options)
+
+
+def register_backend() -> None:
+    import torch.distributed as dist
+
+    if dist.is_available() and "yali" not in dist.Backend.backend_list:
+        dist.Backend.register_backend(
+            "yali", _make_group, extended_api=True, devices=["cpu", "cuda"]
+        )
