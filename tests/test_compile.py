@@ -1,0 +1,127 @@
+"""The kernels compile and assemble without a GPU, into the instructions that they are meant to."""
+
+import ast
+import inspect
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+import yali_numba
+from yali_numba.dtypes import as_dtype
+from yali_numba.emulator.primitives import Primitives
+from yali_numba.gpu import compiler
+from yali_numba.gpu.blocks import block_threads, register_limit
+from yali_numba.kernels.variant import Variant
+
+from support.reference import DTYPES, KERNELS, OPS
+from support.scripts import run_python
+
+ARCHS = (75, 80, 90, 100)
+SOURCE = Path(yali_numba.__file__).parent / "kernels"
+
+needs_compiler = pytest.mark.skipif(
+    not compiler.is_installed(), reason="needs numba-cuda: the cu12 or cu13 extra"
+)
+
+
+def pairwise(*axes):
+    """Rows in which every value of each axis meets every value of every other."""
+    rows = {row: set(itertools.combinations(enumerate(row), 2)) for row in itertools.product(*axes)}
+    unmet = set().union(*rows.values())
+    while unmet:
+        best = max(rows, key=lambda row: len(rows[row] & unmet))
+        unmet -= rows[best]
+        yield best
+
+
+def check_variant(kernel, collective, dtype, op, world, arch):
+    variant = Variant(kernel, collective, as_dtype(dtype), op, world, block_threads(kernel, world))
+    ptx = compiler.compile_ptx(variant.simplest(), arch)
+    log = compiler.assemble(ptx, variant, arch).log
+
+    assert re.findall(r"(\d+) bytes stack frame", log)[:1] == ["0"], log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert int(re.findall(r"(\d+) registers", log)[0]) <= register_limit(kernel, world)
+    assert "trap;" not in ptx and ".extern .func" not in ptx
+
+    assert "st.global.v2.u64" in ptx
+    if kernel == "packet":
+        assert "ld.global.v2.u64" in ptx and "ld.relaxed.sys.global.v2.u64" in ptx
+        return
+    assert ("cp.async.cg.shared.global" in ptx) == (arch >= 80)
+    assert ("cp.async.wait_group 2;" in ptx) == (arch >= 80)
+    assert "ld.shared.v2.u64" in ptx
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "op", "world", "arch"),
+    list(pairwise(KERNELS, DTYPES, OPS, range(1, 9), ARCHS)),
+)
+def test_allreduce_assembles(kernel, dtype, op, world, arch):
+    check_variant(kernel, "allreduce", dtype, op, world, arch)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("collective", "dtype", "op", "world", "arch"),
+    [
+        ("reduce_scatter", "bfloat16", "avg", 4, 80),
+        ("allgather", "uint8", None, 2, 90),
+        ("broadcast", "float64", None, 7, 100),
+    ],
+)
+def test_the_other_collectives_assemble(kernel, collective, dtype, op, world, arch):
+    check_variant(kernel, collective, dtype, op, world, arch)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("arch", ARCHS)
+def test_ring_counters_are_system_scope_release_and_acquire(arch):
+    variant = Variant("stream", "allreduce", as_dtype("fp32"), "sum", 2, block_threads("stream", 2))
+    ptx = compiler.compile_ptx(variant, arch)
+    # Alarms and reports store the constant 1 and poll after reading the clock. Counters do neither.
+    ones = set(re.findall(r"mov\.[ub]64\s+(%rd\d+), 1;", ptx))
+    releases = re.findall(r"st\.release\.sys\.global\.u64 \[%rd\d+\], (%rd\d+);", ptx)
+    assert len([value for value in releases if value not in ones]) >= 2
+    assert ptx.count("ld.acquire.sys.global.u64") >= ptx.count("%globaltimer") + 2
+    assert not re.search(r"\.(acquire|release)\.(gpu|cta)", ptx)
+
+
+@needs_compiler
+def test_compiling_works_without_row_stack_and_leaves_numpy_as_it_was():
+    run_python("""
+        import numpy as np
+        from yali_numba.dtypes import as_dtype
+        from yali_numba.gpu import compiler
+        from yali_numba.kernels.variant import Variant
+
+        vars(np).pop("row_stack", None)  # as from NumPy 2.5
+        cubin = compiler.build(Variant("packet", "allreduce", as_dtype("bf16"), "avg", 3, 64), 90)
+        assert cubin.startswith(b"\\x7fELF") and not hasattr(np, "row_stack")
+    """)
+
+
+def test_every_primitive_has_a_twin_with_the_same_arguments():
+    primitives = {}
+    for node in ast.parse((SOURCE / "ptx.py").read_text()).body:
+        if isinstance(node, ast.FunctionDef) and node.decorator_list and node.name[0] != "_":
+            primitives[node.name] = sum(argument.arg != "builder" for argument in node.args.args)
+    twins = Primitives(scheduler=None)
+    assert len(primitives) > 20
+    assert primitives == {
+        name: len(inspect.signature(getattr(twins, name)).parameters) for name in primitives
+    }
+
+
+def test_only_one_file_knows_the_compilers_insides():
+    pattern = re.compile(r"llvmlite|numba\.cuda\b|builder\.asm")
+    assert [path.name for path in SOURCE.glob("*.py") if pattern.search(path.read_text())] == [
+        "ptx.py"
+    ]
