@@ -1,6 +1,6 @@
 """Timing plain copies over the link that a Comm's data crosses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, cast
@@ -10,10 +10,10 @@ from ..errors import YaliError
 from .gpu_station import GpuStation
 from .patterns import POISON, count_wrong, random_block, tile
 from .rig import Rig
-from .timing import Method, Samples, time_calls, wait
+from .timing import Method, Samples, Step, time_calls, wait
 
 
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     station: GpuStation
     target: int
     source: int
@@ -25,7 +25,26 @@ def link_of(rig: Rig) -> str:
     return "device" if len(set(rig.identities)) == 1 else "peer"
 
 
-def time_copies(rig: Rig, link: str, nbytes: int, method: Method) -> Samples:
+def side_by_side(copies: Sequence[Copy], nbytes: int) -> Step:
+    def call() -> None:
+        for station, target, source in copies:
+            station.copy(target, source, nbytes)
+
+    return call
+
+
+def in_turn(copies: Sequence[Copy], nbytes: int) -> Step:
+    """For ranks on one GPU, whose copies may get in each other's way."""
+    return side_by_side([copy._replace(station=copies[0].station) for copy in copies], nbytes)
+
+
+def time_copies(
+    rig: Rig,
+    link: str,
+    nbytes: int,
+    method: Method,
+    way: Callable[[Sequence[Copy], int], Step] = side_by_side,
+) -> Samples:
     """Collective: the time for every rank to copy `nbytes`, verified."""
     dtype = as_dtype("int32")
     block, count = random_block(rig.rng, dtype, None, 1), nbytes // dtype.itemsize
@@ -39,23 +58,19 @@ def time_copies(rig: Rig, link: str, nbytes: int, method: Method) -> Samples:
                 station.fill(target, POISON, nbytes)
             wait(stations)
 
-        def call() -> None:
-            for station, target, source in copies:
-                station.copy(target, source, nbytes)
-
-        samples = time_calls(call, stations, rig.job, method, refresh)
+        samples = time_calls(way(copies, nbytes), stations, rig.job, method, refresh)
         wrong = sum(count_wrong(station, target, count, block) for station, target, _ in copies)
         if any(rig.job.allgather(wrong)):
             raise YaliError(f"a plain copy over the {link} link did not arrive intact")
     return samples
 
 
-def _within_device(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+def _within_device(rig: Rig, nbytes: int, undo: ExitStack) -> list[Copy]:
     stations = cast(list[GpuStation], rig.stations)
-    return [_Copy(s, s.allocate(nbytes, undo), s.allocate(nbytes, undo)) for s in stations]
+    return [Copy(s, s.allocate(nbytes, undo), s.allocate(nbytes, undo)) for s in stations]
 
 
-def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[Copy]:
     own = _within_device(rig, nbytes, undo)
     if len(own) == rig.comm.world_size:
         return [copy._replace(target=own[rank - 1].target) for rank, copy in enumerate(own)]
@@ -64,7 +79,7 @@ def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
     attached: list[int] = []
     undo.callback(rig.job.allgather, None)  # Nobody frees what a peer has yet to let go of.
     _on_all(rig, lambda: attached.append(station.attach(exported[rig.comm.rank - 1], undo)))
-    return [_Copy(station, attached[0], source)]
+    return [Copy(station, attached[0], source)]
 
 
 def _on_all(rig: Rig, attempt: Callable[[], bytes | None]) -> list[bytes]:
@@ -80,12 +95,12 @@ def _on_all(rig: Rig, attempt: Callable[[], bytes | None]) -> list[bytes]:
     return [answer for answer, _ in everyone]
 
 
-def _both_ways_to_host(rig: Rig, nbytes: int, undo: ExitStack) -> list[_Copy]:
+def _both_ways_to_host(rig: Rig, nbytes: int, undo: ExitStack) -> list[Copy]:
     copies = []
     for station, target, source in _within_device(rig, nbytes, undo):
         second = GpuStation(station.gpu.index, undo, beside=station)
-        copies.append(_Copy(station, station.allocate_pinned(nbytes, undo), source))
-        copies.append(_Copy(second, target, station.allocate_pinned(nbytes, undo)))
+        copies.append(Copy(station, station.allocate_pinned(nbytes, undo), source))
+        copies.append(Copy(second, target, station.allocate_pinned(nbytes, undo)))
     return copies
 
 

@@ -25,7 +25,7 @@ def describe_method(method: dict[str, Any]) -> str:
         return f"{how}; median of {method['rounds']}"
     if method["timing"] == "latency":
         return f"the host's clock over each {step} and a wait; median of {steps}"
-    return f"events between one {step} and the next; median of {steps}"
+    return f"CUDA events around each {step}; median of {steps}"
 
 
 def header(report: Report) -> list[str]:

@@ -24,8 +24,8 @@ class SpeedOfLight(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.copy_gbps:.1f} GB/s per rank, with all ranks copying "
-            f"{format_size(self.copy_bytes)} {_ROUTES[self.link]} at once"
+            f"{self.copy_gbps:.1f} GB/s per rank, when every rank copies "
+            f"{format_size(self.copy_bytes)} {_ROUTES[self.link]}"
         )
 
     def microseconds(self, collective: str, nbytes: int, world: int) -> float:
@@ -42,14 +42,17 @@ def measure_speed_of_light(rig: Rig) -> SpeedOfLight | str:
     """Collective. Where it cannot be measured, the reason."""
     if rig.job.emulated:
         return "emulated ranks have no link"
-    from .link import link_of, time_copies
+    from .link import in_turn, link_of, side_by_side, time_copies
 
     link = link_of(rig)
     nbytes = _COPY_BYTES[link]
     if rig.room() < 3 * nbytes:
         return "too little GPU memory is free"
+    # Plain copies, because the driver's are slower inside a graph.
+    method = Method("throughput", steps=8, rounds=3)
+    ways = [side_by_side, in_turn] if link == "device" else [side_by_side]
     try:
-        samples = time_copies(rig, link, nbytes, Method("throughput", steps=8, rounds=3))
+        best = min(time_copies(rig, link, nbytes, method, way).median for way in ways)
     except YaliError as error:
         return str(error)
-    return SpeedOfLight(link, nbytes, nbytes / samples.median / 1e3)
+    return SpeedOfLight(link, nbytes, nbytes / best / 1e3)

@@ -5,9 +5,10 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from .station import Station
+from .station import Graph, Station
 
 TIMINGS = ("throughput", "latency", "cuda-events")
 # A rank's launch of a much longer graph may block until it runs, before its peer's is launched.
@@ -61,12 +62,15 @@ def time_calls(
     if before is not None:
         before()
     with ExitStack() as undo:
-        step = _capture(call, method.captured, stations, undo) if method.captured else call
+        graphs = _capture(call, method.captured, stations, undo) if method.captured else []
+        step = partial(_replay, graphs) if graphs else call
         seconds: list[float] = []
         for _ in range(method.rounds):
             wait(stations)
             processes.allgather(None)  # No rank's time includes a peer's late start.
-            if method.timing == "cuda-events":
+            if method.timing == "cuda-events" and graphs:
+                seconds += _around_replays(graphs, method.steps, stations, undo)
+            elif method.timing == "cuda-events":
                 seconds += _between_events(step, method.steps, stations, undo)
             elif method.timing == "latency":
                 seconds += [_on_the_clock(step, 1, stations) for _ in range(method.steps)]
@@ -90,7 +94,7 @@ def wait(stations: Sequence[Station]) -> None:
         station.wait()
 
 
-def _capture(call: Step, calls: int, stations: Sequence[Station], undo: ExitStack) -> Step:
+def _capture(call: Step, calls: int, stations: Sequence[Station], undo: ExitStack) -> list[Graph]:
     """One graph per rank, so that ranks run side by side as they do on plain streams."""
     graphs = [station.graph(undo) for station in stations]
     for graph in graphs:
@@ -99,12 +103,28 @@ def _capture(call: Step, calls: int, stations: Sequence[Station], undo: ExitStac
         call()
     for graph in graphs:
         graph.end()
+    return graphs
 
-    def replay() -> None:
-        for graph in graphs:
-            graph.replay()
 
-    return replay
+def _replay(graphs: Sequence[Graph]) -> None:
+    for graph in graphs:
+        graph.replay()
+
+
+def _around_replays(
+    graphs: Sequence[Graph], steps: int, stations: Sequence[Station], undo: ExitStack
+) -> list[float]:
+    """Time the rank that is launched last: ranks end together, and the others also wait for it."""
+    watch = stations[-1].stopwatch(undo)
+    # The first replay is not timed. It keeps the GPU busy while the next is launched.
+    _replay(graphs)
+    for _ in range(steps):
+        _replay(graphs[:-1])
+        watch.mark()
+        graphs[-1].replay()
+        watch.mark()
+    wait(stations)
+    return watch.laps()[::2]
 
 
 def _on_the_clock(step: Step, steps: int, stations: Sequence[Station]) -> float:

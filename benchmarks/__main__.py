@@ -1,0 +1,91 @@
+"""python -m benchmarks measure FOLDER [--render], from the project's folder."""
+
+import argparse
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+from yali_numba import YaliError
+from yali_numba.dtypes import as_dtype
+from yali_numba.kernels.variant import KERNELS, REDUCING, Variant
+from yali_numba.measure.rig import ask_for_hardware_queues
+
+from .render import render
+from .results import save
+from .sections import SECTIONS
+from .session import Session
+
+_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+
+
+def compile_ahead(names: list[str], gpu: int) -> None:
+    from yali_numba.gpu.blocks import block_threads
+    from yali_numba.gpu.cache import fill_in_parallel
+    from yali_numba.gpu.device import open_gpu
+
+    arch, targets = open_gpu(gpu).arch, []
+    for name in names:
+        for kernel, world, dtype, collective in itertools.product(KERNELS, *SECTIONS[name][1:]):
+            op, threads = "sum" if collective in REDUCING else None, block_threads(kernel, world)
+            variant = Variant(kernel, collective, as_dtype(dtype), op, world, threads)
+            targets.append((variant.simplest(), arch))
+    fill_in_parallel(targets, os.cpu_count() or 1)
+
+
+def measure(session: Session, folder: Path, names: list[str]) -> int:
+    """Returns how many figures failed. Each section is saved as soon as it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    try:
+        for name in names:
+            session.figures, start = [], time.monotonic()
+            SECTIONS[name].measure(session)
+            if session.figures:
+                save(folder, name, session.machine, session.figures)
+            failures += sum("error" in figure for figure in session.figures)
+            print(f"== {name} took {time.monotonic() - start:.1f} s\n", file=sys.stderr)
+    finally:
+        session.close()
+    return failures
+
+
+def _sections(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in set(names) - set(SECTIONS):
+        raise argparse.ArgumentTypeError(f"unknown section {name!r}; use {', '.join(SECTIONS)}")
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    measuring = verbs.add_parser("measure", help="measure on a GPU; write a JSON file per section")
+    measuring.add_argument("--only", type=_sections, help=f"some of {','.join(SECTIONS)}")
+    measuring.add_argument("--gpu", type=int, default=0, help="the GPU that ranks share")
+    measuring.add_argument("--render", action="store_true", help="then render the results")
+    rendering = verbs.add_parser("render", help="fill in the page's tables and plots; needs no GPU")
+    rendering.set_defaults(render=True)
+    for verb in (measuring, rendering):
+        verb.add_argument("folder", type=Path, help="where the JSON files go, or are")
+        verb.add_argument("--page", type=Path, default=_PAGE, help="default: docs/performance.md")
+    given = parser.parse_args()
+
+    failures = 0
+    try:
+        if given.verb == "measure":
+            names = given.only or list(SECTIONS)
+            ask_for_hardware_queues()
+            compile_ahead(names, given.gpu)
+            failures = measure(Session(str(given.gpu)), given.folder, names)
+        for name in render(given.folder, given.page) if given.render else ():
+            print(f"{given.page} has no <!-- benchmark: {name} --> block", file=sys.stderr)
+    except (YaliError, ValueError, OSError) as error:
+        sys.exit(f"benchmarks: {error}")
+    if failures:
+        sys.exit(f"benchmarks: {failures} figures failed")
+
+
+if __name__ == "__main__":
+    main()

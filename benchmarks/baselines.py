@@ -1,0 +1,154 @@
+"""Other ways to the same result on one GPU. None has a barrier, so none is an all-reduce."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from yali_numba.dtypes import as_dtype
+from yali_numba.kernels.variant import Variant
+from yali_numba.measure.rig import Rig
+from yali_numba.measure.timing import MOST_CAPTURED, Method, Step
+from yali_numba.measure.trial import Trial
+from yali_numba.sizes import MiB, divide_up
+
+from .results import Figure
+from .session import REPLAYS, case_of, figure_of, verified
+
+_THREADS = 256
+
+
+def free_running(nbytes: int) -> Method:
+    """Streams that do not wait for each other drift apart, so only the host's clock is fair."""
+    captured = 0 if nbytes >= 64 * MiB else min(MOST_CAPTURED, 1024 * MiB // nbytes)
+    steps = 4 if captured else max(4, 4096 * MiB // nbytes)
+    return Method("throughput", steps, captured=captured, rounds=REPLAYS)
+
+
+def copies(rig: Rig, link: str, nbytes: int) -> Figure:
+    """The fastest of several ways to copy, since which wins depends on the card and the size."""
+    from yali_numba.measure.link import in_turn, side_by_side, time_copies
+
+    method = free_running(nbytes)
+    ways = {"the driver, side by side": (method, side_by_side)}
+    if link == "host" and not method.captured:
+        ways = {"the driver, side by side": (method._replace(steps=4), side_by_side)}
+    if link == "device" and nbytes >= 4 * MiB:
+        plain = method._replace(captured=0, steps=method.steps * (method.captured or 1))
+        ways |= {"the driver, in turn": (plain, in_turn), "torch": (method, _torch_copies)}
+    timed = {name: time_copies(rig, link, nbytes, *way) for name, way in ways.items()}
+    name = min(timed, key=lambda name: timed[name].median)
+    return {**figure_of(timed[name], ways[name][0]), "copied_by": name}
+
+
+def _torch_copies(copies: Sequence[Any], nbytes: int) -> Step:
+    import torch
+
+    def tensor(station: Any, address: int) -> Any:
+        array = station.array(address, nbytes, as_dtype("uint8"))
+        return torch.as_tensor(array, device=torch.device("cuda", station.gpu.index))
+
+    pairs = [(tensor(s, target), tensor(s, source)) for s, target, source in copies]
+    streams = [_torch_stream(copy.station) for copy in copies]
+
+    def call() -> None:
+        for (target, source), stream in zip(pairs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                target.copy_(source)
+
+    return call
+
+
+def _torch_stream(station: Any) -> Any:
+    import torch
+
+    device = torch.device("cuda", station.gpu.index)
+    if not station.cuda_stream:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(station.cuda_stream, device)
+
+
+def as_tensors(trial: Trial) -> tuple[list[Any], list[Any], list[Any]]:
+    """The trial's send, recv and streams, as torch's objects."""
+    import torch
+
+    device = torch.device("cuda", int(trial.rig.job.devices[0]))
+    return (
+        [torch.as_tensor(array, device=device) for array in trial.sends],
+        [torch.as_tensor(array, device=device) for array in trial.recvs],
+        [_torch_stream(station) for station in trial.rig.stations],
+    )
+
+
+def torch_add(rig: Rig, nbytes: int) -> Figure:
+    import torch
+
+    trial = Trial(rig, case_of(nbytes))
+    sends, recvs, streams = as_tensors(trial)
+
+    def call() -> None:
+        for recv, stream in zip(recvs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                torch.add(*sends, out=recv)
+
+    trial.call = call
+    return verified(trial, free_running(nbytes))
+
+
+def numba_add(rig: Rig, nbytes: int, method: Method | None = None) -> Figure:
+    trial = Trial(rig, case_of(nbytes))
+    with rig.stations[0].gpu.current():
+        trial.call = _bare_launches(trial)
+        return verified(trial, method or free_running(nbytes))
+
+
+def _bare_launches(trial: Trial) -> Step:
+    """One cuLaunchKernel for each rank, with its arguments packed beforehand."""
+    from yali_numba.gpu.driver import checked, cu
+
+    function, count = _load_add(trial.rig.stations[0].gpu), trial.case.count
+    inputs = [send.buffer.address for send in trial.sends]
+    launches = []
+    for station, recv in zip(trial.rig.stations, trial.recvs, strict=True):
+        values = [ctypes.c_int64(word) for word in (*inputs, recv.buffer.address, count)]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = (divide_up(count, _THREADS), 1, 1, _THREADS, 1, 1, 0)
+        stream = cu.CUstream(station.cuda_stream)
+        launches.append(
+            ((function, *shape, stream, ctypes.addressof(pointers), 0), values, pointers)
+        )
+
+    def call() -> None:
+        for arguments, _, _ in launches:
+            returned = cu.cuLaunchKernel(*arguments)
+            if returned[0]:
+                checked(returned, "launching a kernel")
+
+    return call
+
+
+def compile_add(arch: int) -> tuple[bytes, str]:
+    """The cubin of the kernel that anyone would write first, and its entry point."""
+    from yali_numba.gpu import compiler
+
+    with compiler._numba_targeting(arch) as cuda:
+        from numba import types
+
+        def add(a, b, out, count):
+            i = cuda.grid(1)
+            if i < count:
+                out[i] = a[i] + b[i]
+
+        signature = types.void(*[types.CPointer(types.float32)] * 3, types.int64)
+        ptx = cuda.compile(add, signature, device=False, abi="numba", cc=divmod(arch, 10))[0]
+    like = Variant("flash", "allreduce", as_dtype("float32"), "sum", 2, _THREADS)
+    return compiler.assemble(ptx, like, arch).cubin, re.findall(r"\.entry (\w+)", ptx)[0]
+
+
+@cache
+def _load_add(gpu: Any) -> Any:
+    from yali_numba.gpu.driver import checked, cu
+
+    cubin, entry = compile_add(gpu.arch)
+    return checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(cubin)), entry.encode()))

@@ -1,0 +1,32 @@
+"""Run as a script: print the seconds that import, set-up and a first call take in a new process.
+
+CUDA's own start is left out. Importing its bindings is not, since we need them.
+"""
+
+import sys
+import time
+
+
+def main(device: int) -> None:
+    start = time.perf_counter()
+    from cuda.bindings import driver as cu
+
+    before_cuda = time.perf_counter()
+    cu.cuInit(0)
+    cu.cuDevicePrimaryCtxRetain(cu.cuDeviceGet(device)[1])
+    cuda_seconds = time.perf_counter() - before_cuda
+
+    from yali_numba.cli.launcher import open_job
+    from yali_numba.dtypes import as_dtype
+    from yali_numba.measure.rig import open_rig
+    from yali_numba.measure.trial import Case, Trial
+
+    with open_job(2, str(device)) as job, open_rig(job, timeout=5) as rig:
+        rig.reserve(4096)
+        if Trial(rig, Case("allreduce", as_dtype("float32"), 1024)).check():
+            sys.exit("the first call's result is wrong")
+        print(time.perf_counter() - start - cuda_seconds)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,221 @@
+"""What is measured. Each function is a section, and fills in one table or plot."""
+
+import copy
+import statistics
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yali_numba import YaliError
+from yali_numba.cli.launcher import count_gpus
+from yali_numba.kernels.layout import MAX_RANKS
+from yali_numba.kernels.variant import COLLECTIVES
+from yali_numba.measure.rig import Rig
+from yali_numba.measure.timing import Method
+from yali_numba.measure.trial import Case, Trial
+from yali_numba.sizes import GiB, KiB, MiB, format_size, parse_size
+
+from . import baselines
+from .results import Figure, number
+from .session import REPLAYS, Session, case_of, verified
+
+TARGETS = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
+_SIZES = [KiB << shift for shift in range(0, 21, 2)]
+_PLAIN = Method("throughput", steps=2000, warmup=100, rounds=REPLAYS)
+
+
+def _label(ranks: int, nbytes: int, *more: str | None) -> str:
+    return ", ".join(filter(None, (f"{ranks} ranks", format_size(nbytes), *more)))
+
+
+def _peers(row: dict[str, Any]) -> dict[str, str]:
+    return {name: row[name] for name in ("yali_cpp", "vllm") if name in row}
+
+
+def targets(session: Session) -> None:
+    slowdown = None
+    with session.figure(_label(2, GiB, "a device copy per rank")) as figure:
+        figure |= baselines.copies(session.rig(), "device", GiB)
+        same_card = TARGETS["card"] in session.machine["devices"][0]["name"]
+        there = 2 * 2 * GiB / TARGETS["copy_gbps"] / 1e3
+        slowdown = None if same_card else figure["value"] / there
+    for row in TARGETS["graphs"]:
+        ranks, nbytes, kernel = row["ranks"], parse_size(row["size"]), row.get("kernel")
+        label = _label(ranks, nbytes, kernel and f"{kernel} kernel")
+        with session.figure(label, target=row["target"], **_peers(row)) as figure:
+            figure |= session.yali(case_of(nbytes), ranks, kernel)
+            if slowdown and nbytes >= parse_size(TARGETS["scaled_from"]):
+                figure["target"] *= slowdown
+                figure["basis"] = f"{row['target']} us, scaled to this card's copy"
+
+
+def _against(
+    session: Session, label: str, case: Case, plainer: Case, ranks: int, factor: float, what: str
+) -> None:
+    """A figure whose target is a multiple of a plainer call's time."""
+    with session.figure(label) as figure:
+        reference = session.yali(plainer, ranks)["value"]
+        times = f"{factor} x " * (factor != 1)
+        figure |= session.yali(case, ranks)
+        figure |= {"target": factor * reference, "basis": f"{times}{what} ({number(reference)} us)"}
+
+
+def in_place(session: Session) -> None:
+    for ranks, nbytes in ((2, 64 * MiB), (2, 256 * MiB), (2, GiB), (4, 64 * MiB)):
+        cases = case_of(nbytes, in_place=True), case_of(nbytes)
+        label = _label(ranks, nbytes, "in place")
+        _against(session, label, *cases, ranks, TARGETS["in_place"], "out of place")
+
+
+def dtypes(session: Session) -> None:
+    for nbytes in (4 * KiB, MiB, 64 * MiB, GiB):
+        for dtype in ("float16", "bfloat16"):
+            cases = case_of(nbytes, dtype), case_of(nbytes)
+            _against(
+                session, _label(2, nbytes, dtype), *cases, 2, TARGETS["sixteen_bits"], "float32"
+            )
+
+
+def alignment(session: Session) -> None:
+    for nbytes in (16 * MiB, 256 * MiB):
+        for dtype in ("float32", "float16"):
+            aligned = case_of(nbytes, dtype)
+            for what, case in {
+                "odd count": aligned._replace(count=aligned.count + 1),
+                "one element off": aligned._replace(offset=1),
+                "each array off differently": aligned._replace(stagger=1),
+            }.items():
+                label = _label(2, nbytes, dtype, what)
+                _against(session, label, case, aligned, 2, TARGETS["misaligned"], "aligned")
+
+
+def collectives(session: Session) -> None:
+    whole = case_of(64 * MiB)
+    for ranks in (2, 4):
+        for name in ("reduce_scatter", "allgather", "broadcast"):
+            case = whole._replace(collective=name)
+            _against(session, _label(ranks, whole.nbytes, name), case, whole, ranks, 1, "allreduce")
+
+
+def host(session: Session) -> None:
+    for nbytes in (4 * KiB, 128 * MiB):
+        with session.figure(_label(2, nbytes, "transport host")) as figure:
+            figure |= session.yali(case_of(nbytes), transport="host")
+            figure["target"] = baselines.copies(session.rig(2, "host"), "host", nbytes)["value"]
+            figure["basis"] = "the copy engines, moving those bytes both ways at once"
+
+
+def _on_tensors(rig: Rig, nbytes: int, own_streams: bool) -> Figure:
+    if not own_streams:  # Inputs, waits and checks must then go on the default stream too.
+        rig = replace(rig, stations=[copy.copy(station) for station in rig.stations])
+        for station in rig.stations:
+            station.cuda_stream = 0
+    trial = Trial(rig, case_of(nbytes))
+    sends, recvs, streams = baselines.as_tensors(trial)
+    trial.call = partial(rig.comm.allreduce, sends, recvs, stream=streams if own_streams else None)
+    return verified(trial, _PLAIN)
+
+
+def plain_calls(session: Session) -> None:
+    row = TARGETS["plain_calls"]
+    nbytes = parse_size(row["size"])
+    label = partial(_label, 2, nbytes)
+    name = label("torch tensors, a stream per rank")
+    with session.figure(name, target=row["target"], **_peers(row)) as figure:
+        figure |= _on_tensors(session.rig(), nbytes, own_streams=True)
+    with session.figure(label("torch tensors, both on the default stream")) as figure:
+        figure |= _on_tensors(session.rig(), nbytes, own_streams=False)
+    with session.figure(label("two bare launches, no all-reduce")) as figure:
+        figure |= baselines.numba_add(session.rig(), nbytes, _PLAIN)
+
+
+def footprint(session: Session) -> None:
+    name = "workspace per rank, after a 1 GiB call of the stream kernel"
+    with session.figure(name, unit="MiB", target=TARGETS["workspace_mib"]) as figure:
+        rig, case = session.rig(), case_of(GiB)
+        rig.comm.warmup()  # Loaded kernels serve every Comm, so they are not workspace.
+        free = rig.stations[0].free_bytes()
+        with rig.job.comm(timeout=5) as comm:
+            plan = comm.plan(case.count, case.dtype, kernel="stream")
+            if Trial(replace(rig, comm=comm), case, plan).check():
+                raise YaliError("the result is wrong")
+            figure["value"] = (free - rig.stations[0].free_bytes()) / comm.world_size / MiB
+    name = "import, set-up and first call, beyond CUDA's start"
+    with session.figure(name, unit="s", target=TARGETS["startup_seconds"]) as figure:
+        command = [sys.executable, "-m", "benchmarks.first_call", session.device]
+        run = partial(subprocess.check_output, command, timeout=120)
+        samples = [float(run()) for _ in range(3)]
+        figure |= {"value": statistics.median(samples), "samples": samples}
+
+
+def _curve(
+    session: Session, name: str, ranks: int, largest: int, measure: Callable[[int], Figure]
+) -> None:
+    for nbytes in (size for size in _SIZES if size <= largest):
+        facts = {"curve": name, "ranks": ranks, "bytes": nbytes}
+        with session.figure(_label(ranks, nbytes, name), **facts) as figure:
+            figure |= measure(nbytes)
+        if "error" in session.figures[-1]:
+            break  # The rest would most likely fail alike, each after a timeout.
+
+
+def sizes(session: Session) -> None:
+    for name, measure in {
+        "yali_numba": lambda nbytes: session.yali(case_of(nbytes)),
+        "a device copy per rank": lambda nbytes: baselines.copies(session.rig(), "device", nbytes),
+        "torch.add per rank": lambda nbytes: baselines.torch_add(session.rig(), nbytes),
+        "a plain Numba kernel per rank": lambda nbytes: baselines.numba_add(session.rig(), nbytes),
+    }.items():
+        _curve(session, name, 2, GiB, measure)
+
+
+def _yali_at(session: Session, ranks: int, nbytes: int, **how: Any) -> Figure:
+    return session.yali(case_of(nbytes), ranks, **how)
+
+
+def ranks(session: Session) -> None:
+    for world in (2, 4, 8):
+        name = f"yali_numba, {world} ranks"
+        _curve(session, name, world, 256 * MiB, partial(_yali_at, session, world))
+
+
+def separate_gpus(session: Session) -> None:
+    world = min(count_gpus()[0], MAX_RANKS)
+    if world < 2:
+        print("separate_gpus: skipped, since NCCL needs a GPU for each rank", file=sys.stderr)
+        return
+    for name, kernel in (("yali_numba", None), ("NCCL", "nccl")):
+        _curve(
+            session, name, world, GiB, partial(_yali_at, session, world, kernel=kernel, apart=True)
+        )
+
+
+class Section(NamedTuple):
+    measure: Callable[[Session], None]
+    # What to compile ahead: every kernel for every combination of these.
+    worlds: tuple[int, ...] = (2,)
+    dtypes: tuple[str, ...] = ("float32",)
+    collectives: tuple[str, ...] = ("allreduce",)
+
+
+SECTIONS = {
+    section.measure.__name__: section
+    for section in (
+        Section(targets, worlds=(2, 4, 8)),
+        Section(ranks, worlds=(2, 4, 8)),
+        Section(collectives, (2, 4), collectives=COLLECTIVES),
+        Section(in_place, worlds=(2, 4)),
+        Section(dtypes, dtypes=("float32", "float16", "bfloat16")),
+        Section(alignment, dtypes=("float32", "float16")),
+        Section(plain_calls),
+        Section(sizes),
+        Section(footprint),
+        Section(host),
+        Section(separate_gpus),
+    )
+}

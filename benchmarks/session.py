@@ -1,0 +1,95 @@
+"""The state of one run: the rig in use, the calls timed so far, and the figures."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from yali_numba import YaliError
+from yali_numba.cli.launcher import open_job
+from yali_numba.dtypes import as_dtype
+from yali_numba.measure.machine import describe_machine
+from yali_numba.measure.rig import Rig, open_rig
+from yali_numba.measure.timing import Method, Samples
+from yali_numba.measure.trial import Case, Trial
+from yali_numba.sizes import GiB
+
+from .results import Figure, summary
+
+REPLAYS = 5
+_REPLAY_MICROSECONDS = 2000
+_TIMEOUT_SECONDS = 3
+_BYTES_OF_ALL_RANKS = 2 * GiB
+
+
+def case_of(
+    nbytes: int, dtype: str = "float32", collective: str = "allreduce", **rest: Any
+) -> Case:
+    kind = as_dtype(dtype)
+    return Case(collective, kind, nbytes // kind.itemsize, **rest)
+
+
+def figure_of(samples: Samples, method: Method) -> Figure:
+    return {"value": samples.median, "samples": list(samples), "method": method._asdict()}
+
+
+def verified(trial: Trial, method: Method) -> Figure:
+    samples, wrong = trial.measure(method)
+    if wrong:
+        raise YaliError(f"{wrong} elements are wrong in {trial.case}")
+    return figure_of(samples, method)
+
+
+class Session:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.figures: list[Figure] = []
+        self.machine: dict[str, Any] = {}
+        self._open = ExitStack()
+        self._rig: tuple[tuple[Any, ...], Rig] | None = None
+        self._timed: dict[tuple[Any, ...], Figure] = {}
+
+    def rig(self, ranks: int = 2, transport: str = "auto", *, apart: bool = False) -> Rig:
+        """Ranks share one GPU, unless `apart`. One rig is open at a time."""
+        key = (ranks, transport, apart)
+        if self._rig is None or self._rig[0] != key:
+            self.close()
+            job = self._open.enter_context(open_job(ranks, None if apart else self.device))
+            rig = self._open.enter_context(
+                open_rig(job, transport=transport, timeout=_TIMEOUT_SECONDS)
+            )
+            rig.reserve(GiB if apart else _BYTES_OF_ALL_RANKS // ranks)
+            self._rig, self.machine = (key, rig), describe_machine(rig)
+        return self._rig[1]
+
+    def close(self) -> None:
+        self._rig = None
+        self._open.close()
+
+    def yali(self, case: Case, ranks: int = 2, kernel: str | None = None, **where: Any) -> Figure:
+        """One of our calls, timed in graph replays and verified, once in a run."""
+        key = (case, ranks, kernel, *where.items())
+        if key not in self._timed:
+            rig = self.rig(ranks, **where)
+            plan = rig.comm.plan(case.count, case.dtype, collective=case.collective, kernel=kernel)
+            trial = Trial(rig, case, plan if kernel else None)
+            timed = verified(trial, trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS))
+            self._timed[key] = {**timed, "plan": str(plan).partition(" (")[0]}
+        return self._timed[key]
+
+    @contextmanager
+    def figure(self, name: str, **facts: Any) -> Iterator[Figure]:
+        """The body fills the figure in. If it fails, the run goes on with a new rig."""
+        figure: Figure = {"name": name, "unit": "us", **facts}
+        try:
+            yield figure
+        except Exception as error:
+            traceback.print_exc()
+            figure = {"name": name, **facts, "error": f"{type(error).__name__}: {error}"}
+            if self._rig is not None:
+                self._rig[1].comm.abort()
+            with suppress(YaliError):
+                self.close()
+        self.figures.append(figure)
+        print(summary(figure), file=sys.stderr, flush=True)
