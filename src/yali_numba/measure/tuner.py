@@ -75,6 +75,7 @@ class Tuner:
             "grids and slots of the fastest kernels": lambda: self._climb(_COARSE, everyone=False),
             "sizes at which the kernel changes": self._find_switches,
             "grids and slots of every kernel": lambda: self._climb(_COARSE, everyone=True),
+            "sizes at which the kernel now changes": self._find_switches,
             "finer steps": lambda: self._climb(_FINE, everyone=False),
         }
         finished = True
