@@ -16,7 +16,7 @@ from .dispatch.plan import Plan
 from .dispatch.table import Message
 from .dtypes import Dtype, check_op, check_reducible
 from .errors import CommClosed, YaliError
-from .group.base import Group
+from .group.base import Group, barrier
 from .kernels.variant import KERNELS, REDUCING
 from .log import logger, switched_on
 from .runtime import Launch, Launcher, Runtime
@@ -46,10 +46,11 @@ def _release_orphans() -> None:
 @atexit.register
 def _close_all() -> None:
     """A process that leaves without close() still finishes its calls, so its peers can too."""
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        # It ends with a traceback, so spare its peers the wait for their timeout.
+        for runtime in [orphan[0] for orphan in _orphans] + [engine.runtime for engine in _open]:
+            runtime.board.abort()
     for engine in list(_open):
-        if crashed:  # Spare the peers the wait for their timeout.
-            engine.abort()
         engine.close()
     _release_orphans()
 
@@ -173,13 +174,17 @@ class Engine:
 
     def _share(self, step: Callable[..., Any], *arguments: Any) -> Any:
         with self._sharing_lock:
-            self.check()
+            self.check_open()
             try:
+                if self._alarm[0] and self._failure is None:
+                    # If a peer gave up at this very step, its own words say more than the board.
+                    barrier(self.group, step.__name__)
+                self.check()
                 return step(self.group, self.runtime, *arguments)
             except BaseException as error:
                 # A refusal leaves the ranks in step. After anything else, the Comm has failed.
                 if self.group.broken or not isinstance(error, Exception):
-                    if isinstance(error, YaliError):
+                    if isinstance(error, YaliError) and self._failure is None:
                         self._failure = type(error)(*error.args)
                     self.group.fail(error)
                     self.abort()

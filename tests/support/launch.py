@@ -48,7 +48,11 @@ def environment(**extra):
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "OMPI_MCA_btl": "self,vader",
+        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+        "OMPI_MCA_coll_hcoll_enable": "0",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+        "OMPI_MCA_plm_rsh_agent": "false",  # It insists on finding ssh, even for one machine.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -94,6 +98,17 @@ def run(launcher, world, *arguments, env=None, timeout=300):
     return subprocess.CompletedProcess(words, status, *texts)
 
 
+def scenarios_in(*modules):
+    """The modules' public functions that take `me` first, in order."""
+    return [
+        function
+        for module in modules
+        for name, function in vars(module).items()
+        if inspect.isfunction(function) and function.__module__ == module.__name__
+        if not name.startswith("_") and list(inspect.signature(function).parameters)[:1] == ["me"]
+    ]
+
+
 def name_of(scenario):
     """A scenario is a function, or a function and its keyword arguments."""
     function, keywords = scenario if isinstance(scenario, tuple) else (scenario, {})
@@ -112,18 +127,32 @@ class Outcomes:
         done = self.process
         return f"status {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
 
+    def _results(self, index):
+        paths = [self.folder / f"{index}.{rank}.result" for rank in range(self.world)]
+        return [json.loads(p.read_text()) if p.exists() else {"error": "no result"} for p in paths]
+
+    def _failures(self, index):
+        return [
+            f"{self.names[index]} on rank {rank}: {result['error']}"
+            for rank, result in enumerate(self._results(index))
+            if "error" in result
+        ]
+
     def of(self, scenario):
         """What each rank returned. Fails, with every rank's traceback, unless all passed."""
         index = self.names.index(scenario if isinstance(scenario, str) else name_of(scenario))
-        values, failures = [], []
-        for rank in range(self.world):
-            path = self.folder / f"{index}.{rank}.result"
-            result = json.loads(path.read_text()) if path.exists() else {"error": "no result"}
-            values.append(result.get("value"))
-            if "error" in result:
-                failures.append(f"rank {rank}: {result['error']}")
-        assert not failures, "\n".join([self.names[index], *failures, self.log])
-        return values
+        if failures := self._failures(index):
+            raise AssertionError("\n".join([*failures, self.log]))
+        return [result["value"] for result in self._results(index)]
+
+    def check(self):
+        """Fail, showing every scenario that did, unless all passed and the launch ended well."""
+        failures = []
+        for index, name in enumerate(self.names):
+            failures += self._failures(index)
+            print(f"{name}: {self._results(index)[0].get('seconds')} s")
+        if failures or self.process.returncode != 0:
+            raise AssertionError("\n\n".join([*failures, self.log]))
 
 
 def launch(launcher, world, scenarios, folder, *, device="cpu", env=None, timeout=300, **options):

@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import os
+import reprlib
 import runpy
 import signal
 import sys
@@ -12,6 +13,9 @@ from functools import cache
 from pathlib import Path
 
 import yali_numba as yali
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxdict, _BRIEF.maxstring, _BRIEF.maxother = 30, 300, 300
 
 
 class Rank:
@@ -95,18 +99,20 @@ class Rank:
         return json.loads(path.read_text())
 
     def play(self, scenario, keywords):
+        started = time.monotonic()
         try:
             result = {"value": scenario(self, **keywords)}
             json.dumps(result)
         except SystemExit:
             raise
-        except BaseException:  # pytest's failures are not Exceptions.
-            result = {"error": traceback.format_exc()}
+        except BaseException as error:  # pytest's failures are not Exceptions.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            result = {"error": f"{traceback.format_exc()}with {_BRIEF.repr(frame.f_locals)}"}
         for comm in self._comms:
             if "error" in result:
                 comm.abort()
             comm.close()
-        self._write("result", result)
+        self._write("result", {**result, "seconds": round(time.monotonic() - started, 1)})
 
 
 @cache

@@ -1,0 +1,86 @@
+"""What the scenarios share."""
+
+import gc
+import os
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from yali_numba.kernels.layout import LANE_ORIGINS, WORD
+
+from support.calls import Case, Prepared
+
+SHORT = 3  # seconds: the timeout where a scenario waits for it
+SOON = 25  # what "at once" and "one timeout" may take on a loaded machine
+
+
+def on_gpu(me):
+    return me.device != "cpu"
+
+
+def put(me, values):
+    if not on_gpu(me):
+        return values.copy()
+    import torch
+
+    return torch.from_numpy(values).to(me.device)
+
+
+def adopt(me, array):
+    if not on_gpu(me):
+        return array
+    import torch
+
+    return torch.from_dlpack(array)
+
+
+def terms(rank, count, turn=0):
+    """Whole numbers, so that any order of summing is exact."""
+    return np.random.default_rng([rank, turn]).integers(-999, 999, count).astype("float32")
+
+
+def total(world, count, turn=0):
+    return sum(terms(rank, count, turn) for rank in range(world)).tolist()
+
+
+def prepared(me, comm, count, **fields):
+    """A call that is ready to go on every rank, with its kernel loaded."""
+    call = Prepared(comm, me.device, Case(count, **fields))
+    comm.warmup(call.case.dtype, call.case.op)
+    me.barrier()
+    return call
+
+
+def short_comm(me):
+    """The first Comm of a process may be slow to make, so it is not the one with this timeout."""
+    me.comm().close()
+    return me.comm(timeout=SHORT)
+
+
+@contextmanager
+def raises_soon(kind, match):
+    start = time.monotonic()
+    with pytest.raises(kind, match=match):
+        yield
+    assert time.monotonic() - start < SOON
+
+
+def used_rings(comm):
+    """Whether any call has gone through the workspace's rings, rather than straight to peers."""
+    comm.sync()
+    runtime = comm._engine.runtime
+    if runtime.synchronous:
+        return any(runtime.states[0].view[LANE_ORIGINS : LANE_ORIGINS + WORD])
+    from yali_numba.gpu.memory import download
+
+    stream = runtime.queues.orders[0].private
+    return any(download(runtime.gpus[0], runtime.states[0] + LANE_ORIGINS, WORD, stream))
+
+
+def held():
+    """This process's descriptors, and its mappings of our shared memory."""
+    gc.collect()
+    return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("memfd:yali")

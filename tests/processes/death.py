@@ -1,0 +1,86 @@
+"""A rank's process ends. These need fresh processes, and no launcher that kills the survivors."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import yali_numba as yali
+from processes.absence import good_calls_then_one_timeout
+from processes.common import adopt, on_gpu, prepared, put, raises_soon, short_comm, terms
+from yali_numba import startup
+
+
+def a_rank_that_exits_without_close_is_named(me):
+    good_calls_then_one_timeout(short_comm(me), me, me.leave)
+
+
+def a_rank_killed_in_mid_message_is_named(me, kernel="stream"):
+    comm, count = short_comm(me), 4 << 20 if on_gpu(me) else 4000
+    array = adopt(me, comm.empty(count, "float32"))  # which peers may go on reading
+    array[:] = 0
+    plan = comm.plan(count, "float32", kernel=kernel)
+    comm.warmup()
+    me.barrier()
+    if me.is_last:
+        threading.Timer(0.3, me.die).start()
+    with raises_soon(yali.CommTimeout, f"rank {me.world - 1} kept"):
+        while True:
+            comm.allreduce(array, plan=plan)
+    comm.close()
+    assert (put(me, terms(0, 9)) * 2).tolist() == (terms(0, 9) * 2).tolist()
+
+
+def a_rank_killed_in_set_up_is_named_at_once(me):
+    if me.is_last:
+        startup.Chooser = lambda *arguments: me.die()
+    with raises_soon(yali.CommTimeout, f"rank {me.world - 1} exited"):
+        me.comm()
+
+
+def a_rank_that_exits_right_after_its_last_call_leaves_it_whole(me):
+    comm = me.comm()
+    call = prepared(me, comm, 3000, plan={"kernel": "stream"})
+    if me.is_last:
+        call.call()
+        me.leave()
+    time.sleep(0.3)
+    call.call()
+    comm.sync()
+    call.verify()
+
+
+def a_rank_that_crashes_tells_its_peers(me):
+    comm = me.comm()
+    call = prepared(me, comm, 100)
+    if me.is_last:
+        sys.last_value = RuntimeError()  # as Python sets it before leaving with a traceback
+        me.leave()
+    with raises_soon(yali.YaliError, f"aborted by rank {me.world - 1}"):
+        call.call()
+        comm.sync()
+
+
+def a_forked_child_leaves_its_parents_comm_alone(me):
+    comm = me.comm()
+    call = prepared(me, comm, 100)
+    if not (child := os.fork()):
+        sys.last_value = RuntimeError()
+        yali.engine._close_all()
+        os._exit(0)
+    os.waitpid(child, 0)
+    call.call()
+    comm.sync()
+    call.verify()
+
+
+def shared_memory_has_no_name_to_leave_behind(me):
+    def shared_files():
+        rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+        return {row[5] for row in rows if row[1].endswith("s")}
+
+    before = shared_files()
+    me.comm().empty(10, "float32")
+    added = shared_files() - before
+    assert "/memfd:yali (deleted)" in added and all(name.endswith("(deleted)") for name in added)

@@ -1,0 +1,110 @@
+"""A GPU for each process, played by the stand-in for the driver."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import yali_numba as yali
+from processes.common import terms, total
+from yali_numba.gpu import probe
+
+from support.reference import KERNELS
+from support.standin import stand_in
+
+
+@contextmanager
+def _machine(me, **faults):
+    with pytest.MonkeyPatch.context() as patch, stand_in(me.world, alone=False, **faults) as driver:
+        patch.setattr(probe, "PROBE_SECONDS", 0.5 if "lossy" in faults else 60)
+        yield driver
+        me.barrier()  # Peers may still have our arrays open.
+
+
+def _allreduce(me, comm, array, kernel="flash"):
+    count = array.values.size
+    array.values[:] = terms(me.rank, count)
+    comm.allreduce(array, plan=comm.plan(count, "f32", kernel=kernel, lanes=1, ctas_per_lane=1))
+    comm.sync()
+    assert array.values.tolist() == total(me.world, count)
+
+
+def _goes_direct(me, driver, comm, array):
+    before = driver.hardware.foreign_reads
+    _allreduce(me, comm, array)
+    return driver.hardware.foreign_reads > before
+
+
+def gpus_are_told_apart_however_they_are_numbered(me):
+    everyone = list(range(me.world))
+    for visible, device in (
+        (everyone, None),
+        ([me.rank], None),
+        (everyone[me.rank :] + everyone[: me.rank], 0),
+    ):
+        with _machine(me, visible=visible) as driver, me.comm(device=device) as comm:
+            assert driver.contexts == {me.rank}
+            assert "table nvlink" in comm.plan(1, "f32").reason
+            for kernel in KERNELS:
+                _allreduce(me, comm, driver.array(visible.index(me.rank), terms(0, 200)), kernel)
+    with _machine(me, visible=[0]), me.comm(device=None) as comm:
+        assert "table shared-gpu" in comm.plan(1, "f32").reason
+
+
+def all_move_to_host_or_raise_when_one_pair_fails(me):
+    pair = [(me.world - 1, 0)]
+    for faults, cause in (
+        ({"unlinked": pair}, "no peer access"),
+        ({"unlinked": pair, "visible": [me.rank]}, "opening memory to peers"),
+        ({"lossy": pair}, "did not arrive"),
+    ):
+        with _machine(me, **faults) as driver:
+            with pytest.raises(yali.YaliError, match=cause):
+                me.comm(device=None, transport="peer")
+            assert not driver.held()
+            with me.comm(device=None) as comm:
+                assert "table host" in comm.plan(1, "f32").reason
+                assert not _goes_direct(me, driver, comm, driver.adopt(comm.empty(200, "f32")))
+
+
+def gpus_of_different_sizes_agree_on_plans(me):
+    with _machine(me, small=[1]), me.comm(device=None) as comm:
+        assert len(set(me.allgather(str(comm.plan(1 << 24, "f32"))))) == 1
+
+
+def out_of_memory_on_one_rank_raises_on_all(me):
+    with _machine(me) as driver:
+        for name in ("cuMemAlloc", "cuMemCreate", "cuMemImportFromShareableHandle", "cuMemMap"):
+            if me.is_last:
+                driver.fail_next(name, "OUT_OF_MEMORY")
+            with pytest.raises(yali.YaliError, match="OUT_OF_MEMORY"):
+                me.comm(device=None)
+            assert not driver.held(), name
+        with me.comm(device=None) as comm:
+            before = driver.held()
+            if me.is_last:
+                driver.fail_next("cuMemCreate", "OUT_OF_MEMORY")
+            with pytest.raises(yali.YaliError, match="OUT_OF_MEMORY"):
+                comm.empty(200, "f32")
+            assert driver.held() == before
+            assert _goes_direct(me, driver, comm, driver.adopt(comm.empty(200, "f32")))
+
+
+def only_registered_arrays_are_read_by_peers(me):
+    with _machine(me) as driver, me.comm(device=None) as comm:
+        zeros = np.zeros(1000, "float32")
+        whole = driver.array(me.rank, zeros)
+        first, second = whole.part(me.rank, me.rank + 200), whole.part(500, 700)
+        assert not _goes_direct(me, driver, comm, first)
+        comm.register(first)
+        comm.register(second)
+        assert _goes_direct(me, driver, comm, first.part(3, 190))
+        assert not _goes_direct(me, driver, comm, whole.part(100, 300))
+        comm.unregister(first)
+        assert _goes_direct(me, driver, comm, second)
+        assert not _goes_direct(me, driver, comm, first)
+
+        pooled = driver.array(me.rank, zeros[:200], "pool" if me.is_last else "plain")
+        with pytest.raises(ValueError, match=f"array of rank {me.world - 1} cannot be shared"):
+            comm.register(pooled)
+        assert not _goes_direct(me, driver, comm, pooled)

@@ -1,0 +1,75 @@
+"""`empty`, `register` and `unregister` between processes."""
+
+import gc
+
+import pytest
+
+import yali_numba as yali
+from processes.common import adopt, on_gpu, put, terms, total, used_rings
+
+
+def _flash(me, comm, send, recv=None, turn=0):
+    send[:] = put(me, terms(me.rank, len(send), turn))
+    result = comm.allreduce(send, recv, plan=comm.plan(len(send), "float32", kernel="flash"))
+    comm.sync()
+    assert result.tolist() == total(me.world, len(send), turn)
+
+
+def _shares(me):
+    return me.options.get("transport") != "host"
+
+
+def flash_reads_empty_arrays_and_their_views_directly(me):
+    comm = me.comm()
+    first, second = (adopt(me, comm.empty(700, "float32")) for _ in range(2))
+    _flash(me, comm, first)
+    _flash(me, comm, first[me.rank : me.rank + 333], second[5:338], turn=1)
+    _flash(me, comm, second[:300], second[400:], turn=2)
+    assert used_rings(comm) != _shares(me)
+    _flash(me, comm, put(me, terms(0, 700)) if me.is_last else first, turn=3)
+    assert used_rings(comm)
+
+
+def an_empty_array_outlives_unregister_and_close(me):
+    comm = me.comm()
+    given_back, kept = (adopt(me, comm.empty(300, "float32")) for _ in range(2))
+    _flash(me, comm, kept)
+    comm.unregister(given_back)
+    _flash(me, comm, given_back, turn=1)
+    assert used_rings(comm)
+    comm.close()
+    gc.collect()
+    me.barrier()
+    assert (kept.tolist(), given_back.tolist()) == (total(me.world, 300), total(me.world, 300, 1))
+
+
+def two_arrays_of_one_allocation_are_registered_apart(me):
+    comm = me.comm()
+    whole = put(me, terms(0, 1000))
+    first, second = whole[me.rank + 1 : 400], whole[500:]
+    comm.register(first)
+    comm.register(second)
+    _flash(me, comm, first[:300], second[7:307])
+    comm.unregister(first)
+    _flash(me, comm, second, turn=1)
+    assert used_rings(comm) != (on_gpu(me) and _shares(me))
+    _flash(me, comm, first[:300], turn=2)
+    assert used_rings(comm)
+    comm.register(first)
+    _flash(me, comm, first[:300], turn=3)
+
+
+def what_one_rank_refuses_all_refuse_and_the_comm_goes_on(me):
+    comm, last = me.comm(), me.world - 1
+    arrays = [adopt(me, comm.empty(100, "float32")) for _ in range(2)]
+    plain = put(me, terms(0, 100))
+    with pytest.raises(ValueError, match=f"array of rank {last} is not C-contiguous"):
+        comm.register(plain[::2] if me.is_last else plain)
+    with pytest.raises(TypeError, match="shape must be a whole number"):
+        comm.empty(None if me.is_last else 1, "float32")
+    with pytest.raises(yali.RankMismatch, match=rf"shape is \(2,\) on rank {last} and \(1,\)"):
+        comm.empty(1 + me.is_last, "float32")
+    with pytest.raises(yali.RankMismatch, match=f"shared array 2 on rank {last}"):
+        comm.unregister(arrays[me.is_last])
+    _flash(me, comm, *arrays)
+    assert used_rings(comm) != _shares(me)

@@ -1,0 +1,37 @@
+"""A strict stand-in for the CUDA driver, with several GPUs, for machines that have one or none.
+
+Its GPU memory is host memory that processes can share, and its launches run the real kernels on the
+emulator. What CUDA forbids or leaves undefined is a `Violation`, and leaks fail the test too:
+
+    with stand_in(4) as driver, yali.Comm([0, 1, 2, 3]) as comm:
+        comm.allreduce([driver.array(gpu, values) for gpu in range(4)])
+"""
+
+from contextlib import contextmanager
+
+import pytest
+
+from .hardware import Hardware, Violation
+
+__all__ = ["Violation", "stand_in"]
+
+
+@contextmanager
+def stand_in(gpus, **faults):
+    """See `Hardware` for the arguments."""
+    pytest.importorskip("cuda.bindings")
+    from yali_numba.gpu import device, shared
+
+    from .driver import Driver
+
+    shared.collect()
+    driver = Driver(Hardware(gpus, **faults))
+    with pytest.MonkeyPatch.context() as patch:
+        driver.install(patch)
+        try:
+            yield driver
+            driver.check()
+        finally:
+            shared.collect()
+            device.open_gpu.cache_clear()
+            driver.hardware.unmap_all()

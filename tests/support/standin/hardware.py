@@ -1,0 +1,152 @@
+"""The stand-in's GPUs: their memory, who may touch it, and kernels running on it."""
+
+import ctypes
+import mmap
+import os
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from yali_numba.emulator import memory, primitives
+from yali_numba.emulator.loader import Kernels
+from yali_numba.emulator.runtime import THREADS
+from yali_numba.emulator.scheduler import Grid, Scheduler
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FIXED = 0x10
+
+
+class Violation(AssertionError):
+    """The driver was misused."""
+
+
+@dataclass
+class Mapping:
+    start: int
+    nbytes: int
+    gpu: int | None  # None for host memory
+    kind: str  # "plain", "pool", "mapped", "ipc" or "host"
+    readers: set = field(default_factory=set)
+    descriptor: int = -1
+
+
+@dataclass(eq=False)
+class Kernel:
+    gpu: int
+    variant: object
+    blocks: int
+    call: object
+    after: frozenset  # the kernels that must end first
+
+
+class Hardware:
+    """GPUs go by their place in the machine here, whatever index a process knows them by."""
+
+    def __init__(self, gpus, *, visible=None, unlinked=(), lossy=(), small=(), alone=True):
+        """`visible` is CUDA_VISIBLE_DEVICES. `unlinked` pairs have no peer access, and `lossy` ones
+        claim it but lose the first's writes to the second. `small` GPUs have half the SMs.
+        """
+        self.visible = list(range(gpus) if visible is None else visible)
+        self.unlinked = {frozenset(pair) for pair in unlinked}
+        self.lossy, self.small = {tuple(pair) for pair in lossy}, set(small)
+        self.peer_access = set()  # the pairs for which it has been enabled
+        self.mappings, self.pending, self.violations = {}, [], []
+        self.foreign_reads = 0  # of other GPUs' memory; only direct flash makes any
+        self._reserved, self._running = [], []
+        self._scheduler = Scheduler(0, alone=alone)
+
+    def require(self, condition, complaint):
+        if not condition:
+            self.violations.append(complaint)
+            raise Violation(complaint)
+
+    def linked(self, gpu, peer):
+        return frozenset((gpu, peer)) not in self.unlinked
+
+    def reserve(self, nbytes):
+        """Addresses are never given out twice, so a stale one is always caught."""
+        start = _libc.mmap(None, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        self._reserved.append((start, nbytes))
+        return start
+
+    def map(self, mapping, descriptor):
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        _libc.mmap(mapping.start, mapping.nbytes, protection, flags, descriptor, 0)
+        self.mappings[mapping.start] = mapping
+        return mapping
+
+    def unmap(self, start, kind):
+        mapping = self.mappings.get(start)
+        self.require(mapping and mapping.kind == kind, f"{start:#x} is not {kind} memory")
+        self.require(not self.pending, f"{kind} memory was released under queued kernels")
+        del self.mappings[start]
+        if mapping.descriptor >= 0:
+            os.close(mapping.descriptor)
+
+    def unmap_all(self):
+        self.pending.clear()
+        for mapping in list(self.mappings.values()):
+            self.unmap(mapping.start, mapping.kind)
+        while self._reserved:
+            _libc.munmap(*self._reserved.pop())
+
+    def find(self, address):
+        for mapping in self.mappings.values():
+            if 0 <= address - mapping.start < mapping.nbytes:
+                return mapping
+        return None
+
+    def reach(self, gpu, address, nbytes=1):
+        mapping = self.find(address)
+        if mapping is None or address + nbytes > mapping.start + mapping.nbytes:
+            self.require(False, f"GPU {gpu} touched {address:#x}, which is not mapped")
+        by_peer_access = mapping.kind == "plain" and (gpu, mapping.gpu) in self.peer_access
+        if not (gpu in mapping.readers or by_peer_access):
+            self.require(False, f"GPU {gpu} has no access to {mapping}")
+        return mapping
+
+    def access(self, address, writes):
+        """Check one access by the running kernel. Returns whether it arrives."""
+        gpu = self._running[self._scheduler.thread.block.rank].gpu
+        owner = self.reach(gpu, address).gpu
+        self.foreign_reads += not writes and owner not in (gpu, None)
+        return (gpu, owner) not in self.lossy
+
+    def install(self, patch):
+        patch.setattr(primitives, "WORDS", _Guarded(self, memory.WORDS))
+        patch.setattr(primitives, "BYTES", _Guarded(self, memory.BYTES))
+        self._kernels = Kernels(primitives.Primitives(self._scheduler))
+
+    def run(self):
+        """Kernels run only once the host waits, and together unless streams and events forbid."""
+        while self.pending:
+            self._running = [k for k in self.pending if k.after.isdisjoint(self.pending)]
+            self.pending = [k for k in self.pending if k not in self._running]
+            states = {kernel.call.state for kernel in self._running}
+            self.require(len(states) == len(self._running), "two calls of a rank ran at once")
+            for index, kernel in enumerate(self._running):
+                variant, call = replace(kernel.variant, threads=THREADS), kernel.call
+                body = partial(self._kernels[variant.kernel], variant, call)
+                grid = Grid(body, kernel.blocks, THREADS, variant.shared_bytes, call.timeout_ns)
+                self._scheduler.enqueue(index, grid)
+            self._scheduler.run()
+
+
+class _Guarded:
+    """The emulator's view of all memory, with each access checked."""
+
+    def __init__(self, hardware, view):
+        self._hardware, self._view = hardware, view
+
+    def _address(self, key):
+        return (key.start if isinstance(key, slice) else key) * self._view.itemsize
+
+    def __getitem__(self, key):
+        self._hardware.access(self._address(key), False)
+        return self._view[key]
+
+    def __setitem__(self, key, value):
+        if self._hardware.access(self._address(key), True):
+            self._view[key] = value

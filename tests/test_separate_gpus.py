@@ -1,0 +1,187 @@
+"""The host's logic for several GPUs in one process, against the strict stand-in for the driver."""
+
+import gc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import yali_numba as yali
+
+from support import reference
+from support.reference import KERNELS
+from support.standin import Violation, stand_in
+
+
+def inputs(world, count=200, seed=0):
+    rng = np.random.default_rng(seed)
+    return [reference.random_values(rng, count, "float32") for _ in range(world)]
+
+
+def check_allreduce(comm, arrays, kernel="flash", **options):
+    values = inputs(len(arrays), arrays[0].values.size)
+    for array, ours in zip(arrays, values, strict=True):
+        array.values[:] = ours
+    plan = comm.plan(values[0].size, "float32", kernel=kernel, lanes=1, ctas_per_lane=1)
+    comm.allreduce(arrays, plan=plan, **options)
+    comm.sync()
+    for array in arrays:
+        reference.assert_same_bits(array.values, reference.reduce(values, "sum"))
+
+
+def arrays_on(driver, devices, kind="plain"):
+    return [driver.array(device, np.zeros(200, "float32"), kind) for device in devices]
+
+
+def goes_direct(driver, comm, arrays):
+    before = driver.hardware.foreign_reads
+    check_allreduce(comm, arrays)
+    return driver.hardware.foreign_reads > before
+
+
+def transport_of(comm):
+    return comm._engine.runtime.transport
+
+
+@pytest.mark.parametrize("transport", ["auto", "host"])
+@pytest.mark.parametrize("devices", [[0, 1], [2, 0, 1], [0, 0, 1, 1], [1, 1], range(8)], ids=str)
+def test_every_kernel_is_right_across_gpus(devices, transport):
+    with stand_in(8) as driver, yali.Comm(devices, transport=transport) as comm:
+        assert transport_of(comm) == transport.replace("auto", "peer")
+        for kernel in KERNELS:
+            check_allreduce(comm, arrays_on(driver, devices), kernel)
+        assert driver.contexts == set(devices)
+
+
+def test_the_callers_context_is_left_as_it_was():
+    with stand_in(3) as driver:
+        for context in (0, int(driver.cuDevicePrimaryCtxRetain(2))):
+            driver.cuCtxSetCurrent(context)
+            with yali.Comm([0, 1]) as comm:
+                for _ in range(2):
+                    check_allreduce(comm, arrays_on(driver, [0, 1]))
+                comm.unregister(comm.empty(5, "int32"))
+                assert int(driver.cuCtxGetCurrent()) == context
+            assert int(driver.cuCtxGetCurrent()) == context
+
+
+@pytest.mark.parametrize("devices", [[0, 1], [0, 0, 1]], ids=str)
+def test_calls_keep_their_order_across_streams(devices):
+    with stand_in(2) as driver, yali.Comm(devices) as comm:
+        arrays = [driver.array(device, np.ones(8, "int32")) for device in devices]
+        first, second = ([driver.stream(device) for device in devices] for _ in range(2))
+        for streams in (first, first, None, second, [s.cuda_stream for s in first], second):
+            comm.allreduce(arrays, stream=streams)
+        comm.sync()
+        assert all((array.values == len(devices) ** 6).all() for array in arrays)
+
+
+def test_an_array_or_stream_of_the_wrong_gpu_is_refused():
+    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+        arrays = arrays_on(driver, [0, 1])
+        with pytest.raises(ValueError, match="send of rank 0 is on GPU 1, but the rank runs on"):
+            comm.allreduce(arrays[::-1])
+        with pytest.raises(ValueError, match="stream of rank 1 does not belong to GPU 1"):
+            comm.allreduce(arrays, stream=driver.stream(0))
+        check_allreduce(comm, arrays)
+
+
+def test_flash_reads_only_arrays_that_peers_can_reach():
+    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+        plain, pooled = arrays_on(driver, [0, 1]), arrays_on(driver, [0, 1], "pool")
+        assert goes_direct(driver, comm, plain)
+        assert not goes_direct(driver, comm, [plain[0], pooled[1]])
+        with pytest.raises(ValueError, match="array of rank 1 cannot be shared"):
+            comm.register([plain[0], pooled[1]])
+        comm.register(plain)
+        views = [driver.adopt(array).part(3, 150) for array in comm.empty(200, "float32")]
+        assert goes_direct(driver, comm, views)
+
+
+FAULTS = {
+    "no peer access": {"unlinked": [(1, 2)]},
+    "did not arrive": {"lossy": [(2, 0)]},
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_auto_moves_to_host_when_one_pair_fails(cause, caplog):
+    with stand_in(3, **FAULTS[cause]) as driver:
+        with yali.Comm([0, 1, 2]) as comm:
+            assert transport_of(comm) == "host"
+            assert cause in comm._engine.runtime.why_not_peer
+            assert "mapped" not in driver.held()
+            assert not goes_direct(driver, comm, arrays_on(driver, [0, 1, 2]))
+            assert not goes_direct(driver, comm, list(map(driver.adopt, comm.empty(99, "f32"))))
+        with yali.Comm([0, 1]) as comm:
+            assert transport_of(comm) == "peer"
+    assert ("slower" in caplog.text) == (cause == "did not arrive")
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_demanding_peer_raises_when_one_pair_fails(cause):
+    with stand_in(3, **FAULTS[cause]) as driver:
+        with pytest.raises(yali.YaliError, match=f'{cause}.*use transport="auto" or "host"'):
+            yali.Comm([0, 1, 2], transport="peer")
+        assert not driver.held()
+
+
+def test_the_probe_notices_wrong_data_behind_good_flags(monkeypatch):
+    with stand_in(2) as driver:
+        monkeypatch.setattr(driver, "cuMemcpyHtoDAsync", lambda *arguments: None)
+        with pytest.raises(yali.YaliError, match="wrong data"):
+            yali.Comm([0, 1], transport="peer")
+
+
+@pytest.mark.parametrize("transport", ["auto", "host"])
+def test_running_out_of_memory_at_any_step_leaves_nothing(transport):
+    with stand_in(2) as driver:
+        yali.Comm([0, 1], transport=transport).close()
+        steps = Counter(driver.calls)
+        for name in (
+            *("cuStreamCreate", "cuEventCreate", "cuMemHostRegister", "cuMemAlloc", "cuMemCreate"),
+            *("cuMemAddressReserve", "cuMemMap", "cuMemSetAccess"),
+        ):
+            for skip in range(steps[name]):
+                driver.fail_next(name, "OUT_OF_MEMORY", skip)
+                with pytest.raises(yali.YaliError, match="OUT_OF_MEMORY"):
+                    yali.Comm([0, 1], transport=transport)
+                assert not driver.held(), (name, skip)
+
+
+def test_grids_fit_the_smallest_gpu():
+    with stand_in(3, small=[2]), yali.Comm([0, 1]) as large, yali.Comm([0, 2]) as mixed:
+        lanes = [comm.plan(1 << 28, "float32").lanes for comm in (large, mixed)]
+        assert lanes[0] == 2 * lanes[1]
+
+
+def test_an_empty_array_is_freed_only_once_nobody_holds_it():
+    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+        before = driver.held()
+        with pytest.raises(yali.YaliError, match="OUT_OF_MEMORY"):
+            comm.empty(1 << 40, "float32")
+        arrays = comm.empty(200, "float32")
+        capsule, views = arrays[0].__dlpack__(), list(map(driver.adopt, arrays))
+        comm.unregister(arrays)
+        check_allreduce(comm, views)
+        del arrays
+        gc.collect()
+        comm._engine.runtime.collect()
+        assert (driver.held() - before)["mapped"] == 1
+        del capsule
+        comm._engine.runtime.collect()
+        assert driver.held() == before
+
+
+def test_the_stand_in_itself_objects_to_misuse():
+    with pytest.raises(Violation, match="has no access"), stand_in(2) as driver:
+        comm = yali.Comm([0, 1])
+        driver.hardware.peer_access.clear()
+        with comm:
+            check_allreduce(comm, arrays_on(driver, [0, 1]))
+    with pytest.raises(Violation, match="wrong context"), stand_in(2) as driver:
+        driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0))
+        driver.cuStreamSynchronize(driver.stream(1).cuda_stream)
+    with pytest.raises(AssertionError, match="leaked"), stand_in(2) as driver:
+        driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0))
+        driver.cuMemAlloc(8)
