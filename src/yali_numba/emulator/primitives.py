@@ -53,10 +53,10 @@ class Primitives:
         self._scheduler.park()
 
     def wait_for_last_kernel(self, variant: Variant) -> None:
-        """A rank's launches never overlap here."""
+        self._scheduler.wait_for_last_kernel()
 
     def admit_next_kernel(self, variant: Variant) -> None:
-        """A rank's launches never overlap here."""
+        self._scheduler.admit_next_kernel()
 
     def load(self, address: int, order: str, scope: str) -> int:
         self._scheduler.step()
@@ -123,7 +123,8 @@ class Primitives:
         thread = self._scheduler.thread
         while len(thread.copy_groups) - 1 > pending:  # The last group is still open.
             for offset, address in thread.copy_groups.pop(0):
-                PAIR.pack_into(thread.block.shared, offset, *self.load_vector(address))
+                self._scheduler.step()
+                thread.block.shared[offset : offset + VECTOR] = BYTES[address : address + VECTOR]
 
 
 def element_addresses(variant: Variant, address: int, stride: int, room: int) -> range:

@@ -2,6 +2,7 @@
 
 Each rank, block and thread draws its own speed, because threads that all run at one pace hide
 missing barriers. A thread that polls in vain is parked until a word that it read changes.
+A rank's launches form a stream, in which one may overlap the end of the last, as from sm_90.
 """
 
 import contextvars
@@ -32,17 +33,30 @@ class Grid(NamedTuple):
     shared_bytes: int
     timeout_ns: int
     keep_alive: object = None
+    overlaps: bool = True  # whether it may start before the last launch is complete
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """A launch that has started."""
+
+    rank: int
+    grid: Grid
+    threads: dict["Thread", None] = field(default_factory=dict)  # that have yet to exit
+    admitting: set[int] = field(default_factory=set)  # blocks that let the next launch start
+    held: list["Thread"] = field(default_factory=list)  # until the last launch is complete
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    rank: int
+    kernel: Kernel
     index: int
     grid: Grid
     shared: bytearray
     running: int
     at_barrier: list["Thread"] = field(default_factory=list)
     votes: bool = True
+    barriers_passed: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +78,7 @@ class Scheduler:
         self._random = random.Random(seed)
         self._alone = alone
         self._queues: defaultdict[int, deque[Grid]] = defaultdict(deque)
-        self._running: dict[int, set[Thread]] = {}
+        self._running: dict[int, deque[Kernel]] = {}
         self._ready: list[tuple[float, int, Thread]] = []
         self._parked: dict[Thread, None] = {}
         self._watchers: defaultdict[int, list[Thread]] = defaultdict(list)
@@ -81,7 +95,7 @@ class Scheduler:
             self._context = contextvars.copy_context()
             try:
                 for rank in list(self._queues):
-                    self._start_next(rank)
+                    self._advance(rank)
                 while self._running:
                     self._run_one()
             finally:
@@ -114,6 +128,17 @@ class Scheduler:
             self._main.switch()
         thread.watched.clear()
 
+    def wait_for_last_kernel(self) -> None:
+        kernel = self.thread.block.kernel
+        if self._running[kernel.rank][0] is not kernel:
+            kernel.held.append(self.thread)
+            self._main.switch()
+
+    def admit_next_kernel(self) -> None:
+        block = self.thread.block
+        block.kernel.admitting.add(block.index)
+        self._advance(block.kernel.rank)
+
     def word_changed(self, address: int) -> None:
         for thread in self._watchers.pop(address, ()):
             if address in thread.watched:
@@ -127,39 +152,57 @@ class Scheduler:
             return
         self._now, _, thread = heapq.heappop(self._ready)
         self.thread = thread
-        self._steps_left = int(self._random.random() ** 3 * 48)
+        self._steps_left = self._draw_steps()
         thread.greenlet.switch()
         if thread.greenlet.dead:
             block = thread.block
             block.running -= 1
             self._open_barrier_if_full(block)
-            self._running[block.rank].remove(thread)
-            if not self._running[block.rank]:
-                del self._running[block.rank]
-                self._start_next(block.rank)
+            del block.kernel.threads[thread]
+            if not block.running:
+                self.admit_next_kernel()
 
-    def _start_next(self, rank: int) -> None:
-        if not self._queues[rank]:
-            return
-        grid = self._queues[rank].popleft()
-        self._running[rank] = set()
+    def _advance(self, rank: int) -> None:
+        """Complete the rank's finished launches, in order, and start the next if it may."""
+        running, queue = self._running.setdefault(rank, deque()), self._queues[rank]
+        last = running[-1] if running else None
+        if last and queue and queue[0].overlaps and len(last.admitting) == last.grid.blocks:
+            running.append(self._start(rank, queue.popleft()))
+        while running and not running[0].threads:
+            self._complete(running.popleft())
+            while running and running[0].held:
+                self._make_ready(running[0].held.pop())
+        if queue and not running:
+            running.append(self._start(rank, queue.popleft()))
+        if not running:
+            del self._running[rank]
+
+    def _start(self, rank: int, grid: Grid) -> Kernel:
+        kernel = Kernel(rank, grid)
         rank_slowness = self._draw_slowness()
         for index in range(grid.blocks):
-            block = Block(rank, index, grid, bytearray(grid.shared_bytes), grid.threads)
+            block = Block(kernel, index, grid, bytearray(grid.shared_bytes), grid.threads)
             block_slowness = rank_slowness * self._draw_slowness()
             for number in range(grid.threads):
                 slowness = block_slowness * self._draw_slowness()
                 thread = Thread(block, number, slowness, greenlet(grid.body, self._main))
                 thread.greenlet.gr_context = self._context
-                self._running[rank].add(thread)
+                kernel.threads[thread] = None
                 self._make_ready(thread)
+        return kernel
+
+    def _complete(self, kernel: Kernel) -> None:
+        """A point for subclasses: the launch, and all before it in its stream, have ended."""
+
+    def _draw_steps(self) -> int:
+        return int(self._random.random() ** 3 * 48)
 
     def _draw_slowness(self) -> float:
         return float(30 ** self._random.random())
 
-    def _make_ready(self, thread: Thread) -> None:
+    def _make_ready(self, thread: Thread, delay: float = 0.0) -> None:
         self._order += 1
-        due = self._now + thread.slowness * self._random.expovariate(1)
+        due = self._now + delay + thread.slowness * self._random.expovariate(1)
         heapq.heappush(self._ready, (due, self._order, thread))
 
     def _wake(self, thread: Thread) -> None:
@@ -168,14 +211,18 @@ class Scheduler:
             self._make_ready(thread)
 
     def _open_barrier_if_full(self, block: Block) -> None:
-        if not block.at_barrier or len(block.at_barrier) < block.running:
-            return
+        if block.at_barrier and len(block.at_barrier) == block.running:
+            self._open_barrier(block)
+
+    def _open_barrier(self, block: Block) -> None:
         if block.running < block.grid.threads:
-            raise YaliError(f"part of block {block.index} of rank {block.rank} skipped a barrier")
+            rank = block.kernel.rank
+            raise YaliError(f"part of block {block.index} of rank {rank} skipped a barrier")
         for thread in block.at_barrier:
             thread.verdict = block.votes
             self._make_ready(thread)
         block.at_barrier, block.votes = [], True
+        block.barriers_passed += 1
 
     def _idle(self) -> None:
         """Every thread waits. Pass time until another process writes, or a deadline may be due."""
@@ -197,8 +244,8 @@ class Scheduler:
 
     def _discard(self) -> None:
         """Drop whatever an exception, such as Ctrl-C, left unfinished."""
-        for threads in self._running.values():
-            for thread in threads:
+        for kernel in [kernel for stream in self._running.values() for kernel in stream]:
+            for thread in kernel.threads:
                 thread.greenlet.throw(GreenletExit)
         for pending in (self._queues, self._running, self._ready, self._parked, self._watchers):
             pending.clear()
