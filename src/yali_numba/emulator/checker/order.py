@@ -1,0 +1,133 @@
+"""Happens-before, which PTX calls causality order.
+
+An event is one atomic write, one group of asynchronous copies, or all of a thread's reads or plain
+writes between two of its releases. Each has a number, and a clock is the set of events that happen
+before some point, as the bits of an integer. So to synchronise is to OR two clocks.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..scheduler import Block, Kernel, Thread
+from .access import Access
+
+_NONE = -1
+
+
+class Assumptions(NamedTuple):
+    """What the kernels take for granted beyond the letter of PTX.
+
+    Each lets a relaxed, system-scope store pass something on to an acquire that reads it.
+    """
+
+    kernel_end_releases: bool = True  # all that came before this launch in its stream
+    finished_loads_stay: bool = True  # the loads that this block finished before its last barrier
+
+
+@dataclass(slots=True)
+class View:
+    """What one thread knows."""
+
+    clock: int = 0
+    inherited: int = 0  # from its stream
+    loads: int = 0  # its own, once finished
+    block_loads: int = 0  # its block's, as of the last barrier
+    reading: int = _NONE
+    writing: int = _NONE
+    copying: int = _NONE
+    groups: list[int] = field(default_factory=list)  # of copies, committed and not waited for
+
+
+class Order:
+    def __init__(self, assumptions: Assumptions) -> None:
+        self.views: defaultdict[Thread, View] = defaultdict(View)
+        self._assumptions = assumptions
+        self._events = 0
+        self._streams: defaultdict[int, int] = defaultdict(int)  # by rank: its completed launches
+        self._launches: defaultdict[Kernel, int] = defaultdict(int)  # each one's own events
+
+    def new_event(self, thread: Thread) -> int:
+        event, self._events = self._events, self._events + 1
+        self._launches[thread.block.kernel] |= 1 << event
+        return event
+
+    def read_event(self, thread: Thread) -> int:
+        view = self.views[thread]
+        if view.reading == _NONE:
+            view.reading = self.new_event(thread)
+            view.clock |= 1 << view.reading
+            view.loads |= 1 << view.reading
+        return view.reading
+
+    def write_event(self, thread: Thread, *, atomic: bool = False) -> int:
+        view = self.views[thread]
+        if not atomic and view.writing != _NONE:
+            return view.writing
+        event = self.new_event(thread)
+        view.clock |= 1 << event
+        view.writing = view.writing if atomic else event
+        return event
+
+    def copy_event(self, thread: Thread) -> int:
+        """A copy is outside program order: not even its own thread knows it until the wait."""
+        view = self.views[thread]
+        if view.copying == _NONE:
+            view.copying = self.new_event(thread)
+        return view.copying
+
+    def commit_copies(self, thread: Thread) -> None:
+        view = self.views[thread]
+        view.groups.append(0 if view.copying == _NONE else 1 << view.copying)
+        view.copying = _NONE
+
+    def wait_for_copies(self, thread: Thread, pending: int) -> None:
+        view = self.views[thread]
+        while len(view.groups) > pending:
+            group = view.groups.pop(0)
+            view.clock |= group
+            view.loads |= group
+
+    def passed_on(self, thread: Thread, order: str, scope: str) -> int:
+        """What an acquire learns by reading an atomic write that the thread makes now."""
+        view, assumed = self.views[thread], self._assumptions
+        if order == "release":
+            view.reading = view.writing = _NONE
+            return view.clock
+        if scope != "sys":
+            return 0
+        inherited = view.inherited if assumed.kernel_end_releases else 0
+        return inherited | (view.block_loads if assumed.finished_loads_stay else 0)
+
+    def barrier(self, block: Block) -> None:
+        views = [self.views[thread] for thread in block.at_barrier]
+        clock = loads = 0
+        for view in views:
+            clock |= view.clock
+            loads |= view.loads
+        for view in views:
+            view.clock, view.block_loads = clock, loads
+            view.reading = view.writing = _NONE
+
+    def follow_stream(self, thread: Thread) -> None:
+        view = self.views[thread]
+        view.inherited = self._streams[thread.block.kernel.rank]
+        view.clock |= view.inherited
+
+    def complete(self, kernel: Kernel, threads: Iterable[Thread]) -> None:
+        clock = self._launches.pop(kernel, 0)
+        for thread in threads:
+            clock |= self.views.pop(thread, View()).clock
+        self._streams[kernel.rank] |= clock
+
+
+def morally_strong(one: Access, other: Access) -> bool:
+    """PTX's term: both are atomic, and the scope of each takes in the other's thread."""
+    if one.scope == "sys" == other.scope:
+        return True
+    if one.scope is None or other.scope is None:
+        return False
+    if "cta" in (one.scope, other.scope):
+        return one.thread.block is other.thread.block
+    return one.rank == other.rank  # Each rank is taken to have a GPU of its own.

@@ -1,0 +1,202 @@
+"""Small uses of the kernels, chosen so that each piece of synchronisation matters in one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...dispatch.plan import Plan
+from ...dispatch.table import Message
+from ...dtypes import as_dtype
+from ...group.base import LocalGroup
+from ...kernels.layout import PACKET_BYTES, PACKETS, SLOT_UNIT, WORKSPACE_BYTES
+from ...kernels.variant import KERNELS, REDUCING
+from ...runtime import Launch
+from ..loader import shipped_code
+from ..runtime import EmulatorRuntime
+from .faults import Fault, WrongOutcome
+from .harness import Harness
+from .mutants import Mutant
+from .order import Assumptions
+
+_TAG_PERIOD = 1 << 30  # calls until a packet's tag recurs
+
+
+@dataclass(frozen=True)
+class Job:
+    """One float32 call: a sum, or a broadcast from rank 0."""
+
+    kernel: str
+    count: int  # of the smaller of send and recv
+    collective: str = "allreduce"
+    lanes: int = 1
+    in_place: tuple[int, ...] = ()  # the ranks that make an allreduce in place
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.collective} of {self.count} float32"
+
+    def launch(self, world: int) -> Launch:
+        slot_bytes = 0 if self.kernel == "packet" else SLOT_UNIT
+        plan = Plan(kernel=self.kernel, lanes=self.lanes, ctas_per_lane=1, slot_bytes=slot_bytes)
+        nbytes = 4 * max(self.counts(world))
+        message = Message(self.collective, as_dtype("float32"), nbytes, world)
+        return Launch(message, "sum" if self.collective in REDUCING else None, 0, plan)
+
+    def counts(self, world: int) -> tuple[int, int]:
+        """Of send and of recv."""
+        sends = world if self.collective == "reduce_scatter" else 1
+        return self.count * sends, self.count * (world if self.collective == "allgather" else 1)
+
+    def result(self, inputs: Any, rank: int) -> Any:
+        if self.collective == "broadcast":
+            return inputs[0]
+        if self.collective == "allgather":
+            return inputs.ravel()
+        total = inputs.sum(axis=0)
+        return total if self.collective == "allreduce" else np.split(total, len(inputs))[rank]
+
+    def queue(self, harness: Harness, rank: int, values: Any) -> Any:
+        """Fill, call, copy the result out and reuse both arrays. Returns the copy."""
+        send_count, recv_count = self.counts(len(harness.runtime.states))
+        send = recv = harness.array(f"rank {rank}'s send", send_count, "float32")
+        if rank not in self.in_place and self.collective != "broadcast":
+            recv = harness.array(f"rank {rank}'s recv", recv_count, "float32")
+        harness.write(rank, send, values)
+        harness.launch(rank, self.launch(len(harness.runtime.states)), send, recv)
+        result = harness.read(rank, recv)
+        harness.write(rank, send, -1)
+        return result
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    world: int
+    play: Callable[[Harness], None]
+    transport: str = "peer"
+    # Assumed only where the kernels need it, so that it cannot hide a weakened flag elsewhere.
+    finished_loads_stay: bool = False
+
+    def harness(self, seed: int, mutant: Mutant | None = None, **options: Any) -> Harness:
+        runtime = EmulatorRuntime(LocalGroup(self.world), self.transport, 1.0, seed)
+        options.setdefault("assumptions", Assumptions(True, self.finished_loads_stay))
+        return Harness(runtime, seed, code=mutant.code if mutant else shipped_code, **options)
+
+    def fault(self, harness: Harness) -> Fault | None:
+        try:
+            self.play(harness)
+        except Fault as fault:
+            fault.seed = harness.seed
+            return fault
+        return None
+
+
+def succeed(harness: Harness, *jobs: Job, first: int = 0) -> None:
+    """Queue the calls on every rank, run them, and check each result. Values count from `first`."""
+    world, checks = len(harness.runtime.states), []
+    for index, job in enumerate(jobs, first):
+        count = job.counts(world)[0]
+        inputs = np.arange(world * count, dtype=np.float32).reshape(world, count) + 1 + index
+        for rank in range(world):
+            checks.append(
+                (job, rank, job.queue(harness, rank, inputs[rank]), job.result(inputs, rank))
+            )
+    harness.run()
+    if harness.runtime.board.alarmed:
+        raise WrongOutcome(f"a sound call failed: {harness.runtime.board.diagnose()}")
+    for job, rank, result, wanted in checks:
+        if not np.array_equal(result, wanted):
+            raise WrongOutcome(f"rank {rank} got a wrong result from {job}")
+
+
+def _tags_recur(harness: Harness) -> None:
+    # The calls between rewrite the headers, whose own tags recur every few calls.
+    job, between = Job("packet", 16), [Job("stream", 0)] * 3
+    succeed(harness, job, *between)
+    harness.skip_calls(_TAG_PERIOD - 1 - len(between))
+    succeed(harness, job, first=100)
+
+
+def _expect_failure(harness: Harness, *words: str) -> None:
+    """The first host to hear the alarm must already find the whole story on the board."""
+    harness.watch_board()
+    harness.run()
+    early, final = str(harness.diagnosis), str(harness.runtime.board.diagnose())
+    if early != final or not all(word in final for word in words):
+        details = [f"at the alarm: {early}", f"in the end: {final}"]
+        raise WrongOutcome("the host did not learn the cause of the failure", details)
+
+
+def _disagree(harness: Harness, job: Job) -> None:
+    for rank in (0, 1):
+        replace(job, count=job.count + rank).queue(harness, rank, 1)
+    _expect_failure(harness, f" {job.count} float32", f" {job.count + 1} float32")
+
+
+def _abort(harness: Harness, job: Job) -> None:
+    job.queue(harness, 0, 1)
+    harness.abort(accesses=1 << 30)
+    _expect_failure(harness, "aborted")
+
+
+def _stay_away(harness: Harness, job: Job) -> None:
+    harness.scheduler.timeouts_allowed = 1
+    job.queue(harness, 0, 1)
+    _expect_failure(harness, "rank 1 kept rank 0")
+
+
+def _turn_up_late(harness: Harness, job: Job) -> None:
+    """The late rank must keep off the arrays of one that gave up, whose next call must drain."""
+    harness.model.has_failed = lambda: False
+    harness.oversleep(1)
+    for rank in (0, 1):
+        job.queue(harness, rank, 1)
+    Job("packet", 4).queue(harness, 0, 1)
+    _expect_failure(harness, "rank 1 kept rank 0")
+    for parity in (0, 1):
+        start = WORKSPACE_BYTES + PACKETS + parity * PACKET_BYTES // 2
+        if any(harness.runtime.workspaces.view[start : start + SLOT_UNIT]):
+            raise WrongOutcome("a call that was queued behind the failure sent data")
+
+
+def plain_scenario(
+    world: int, *jobs: Job, transport: str = "peer", finished_loads_stay: bool = False
+) -> Scenario:
+    name = f"{', then '.join(map(str, jobs))} at {world} ranks"
+    name += " over host" if transport == "host" else ""
+    return Scenario(
+        name, world, lambda harness: succeed(harness, *jobs), transport, finished_loads_stay
+    )
+
+
+def _scenarios() -> Iterator[Scenario]:
+    yield plain_scenario(2, Job("stream", 128))
+    # Only a broadcast's root never waits for data, so only it can run out of credit.
+    yield plain_scenario(2, Job("stream", 512, "broadcast"))
+    yield plain_scenario(2, Job("flash", 128, lanes=2, in_place=(0,)))
+    yield plain_scenario(2, Job("flash", 160), finished_loads_stay=True)
+    yield plain_scenario(2, *[Job("packet", 32)] * 3)
+    yield plain_scenario(2, Job("flash", 70), Job("stream", 70, lanes=2), transport="host")
+    yield plain_scenario(2, Job("flash", 32, "reduce_scatter"), finished_loads_stay=True)
+    yield plain_scenario(3, Job("stream", 96), Job("flash", 32, "allgather"))
+    yield Scenario("a packet's tag recurs", 2, _tags_recur)
+    for kernel in KERNELS:
+        job = Job(kernel, 40, lanes=2)
+        yield Scenario(f"{job}, and one more on rank 1", 2, partial(_disagree, job=job))
+    yield Scenario("a rank waits and is aborted", 2, partial(_abort, job=Job("stream", 8)))
+    yield Scenario("a rank stays away", 2, partial(_stay_away, job=Job("stream", 8, lanes=3)))
+    yield Scenario("a rank turns up late", 2, partial(_turn_up_late, job=Job("flash", 32)))
+
+
+SCENARIOS = tuple(_scenarios())
+
+
+def hunt(mutant: Mutant, seeds: range, *, even: bool = False) -> tuple[Scenario, Fault] | None:
+    """The first scenario and schedule in which a mutant goes wrong."""
+    for seed in seeds:
+        for scenario in SCENARIOS:
+            if fault := scenario.fault(scenario.harness(seed, mutant, even=even)):
+                return scenario, fault
+    return None

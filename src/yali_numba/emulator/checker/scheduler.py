@@ -1,0 +1,109 @@
+"""The scheduler, telling the model of barriers and launches, and watching for hangs."""
+
+import sys
+
+from ..scheduler import Block, Grid, Kernel, Scheduler, Thread
+from .access import EMULATOR, Stack, locate, stack_of
+from .faults import Deadlock, Divergence, Fault
+from .model import Model
+
+LONG_STALL = 1e9  # all who can move without the stalled thread get as far as they can
+
+
+class CheckedScheduler(Scheduler):
+    def __init__(self, seed: int, model: Model, *, even: bool = False) -> None:
+        """With `even`, threads keep about one pace, as suits a picture; without, some stall."""
+        super().__init__(seed, alone=True)
+        self.timeouts_allowed = 0  # how often all may wait, and time pass, before it is a deadlock
+        self._model, self._seed, self._even = model, seed, even
+        self._stall_chance = 0 if even else self._random.choice([0, 0.003, 0.03])
+        self._threads: dict[Kernel, list[Thread]] = {}
+
+    def run(self) -> None:
+        self._now = 0.0
+        try:
+            super().run()
+        except Fault as fault:
+            fault.seed = self._seed
+            raise
+        finally:
+            self._threads.clear()
+            self._model.restart()
+
+    @property
+    def runnable(self) -> int:
+        """How many threads could move now, the current one included."""
+        return 1 + len(self._ready)
+
+    def pause(self, duration: float) -> None:
+        self._make_ready(self.thread, duration)
+        self._main.switch()
+
+    def yield_to_others(self) -> bool:
+        """Let at least one other thread move, if any can."""
+        if not self._ready:
+            return False
+        self.pause(self._ready[0][0] - self._now)
+        return True
+
+    def step(self) -> None:
+        if self._stall_chance and self._random.random() < self._stall_chance:
+            self.pause(LONG_STALL * self._random.random())
+        else:
+            super().step()
+
+    def wait_for_last_kernel(self) -> None:
+        super().wait_for_last_kernel()
+        self._model.order.follow_stream(self.thread)
+
+    def _start(self, rank: int, grid: Grid) -> Kernel:
+        kernel = super()._start(rank, grid)
+        self._threads[kernel] = list(kernel.threads)
+        if not grid.overlaps:
+            for thread in kernel.threads:
+                self._model.order.follow_stream(thread)
+        return kernel
+
+    def _complete(self, kernel: Kernel) -> None:
+        self._model.order.complete(kernel, self._threads.pop(kernel))
+
+    def _draw_steps(self) -> int:
+        return 0 if self._even else super()._draw_steps()
+
+    def _draw_slowness(self) -> float:
+        return 1 + self._random.random() / 3 if self._even else super()._draw_slowness()
+
+    def _open_barrier(self, block: Block) -> None:
+        places = {_place(thread): thread for thread in block.at_barrier}
+        if len(places) > 1 or block.running < block.grid.threads:
+            gone = block.grid.threads - block.running
+            raise Divergence(
+                f"{gone} of a block's threads left while the others wait"
+                if gone
+                else "a block's threads wait at different barriers",
+                [_where(thread) for thread in places.values()],
+            )
+        self._model.order.barrier(block)
+        super()._open_barrier(block)
+
+    def _idle(self) -> None:
+        if self.timeouts_allowed == 0 or not self._parked:
+            places = {(t.block.kernel.rank, _place(t)): t for t in self._parked}
+            details = [_where(thread) for thread in places.values()]
+            raise Deadlock("every thread waits, so only a timeout could end the call", details)
+        self.timeouts_allowed -= 1
+        self._model.versions.settle()
+        super()._idle()
+
+
+def _place(thread: Thread) -> tuple[int, ...]:
+    """The calls that a thread is in, less the emulator's own."""
+    return tuple(at for code, at in _stack(thread) if not code.co_filename.startswith(EMULATOR))
+
+
+def _stack(thread: Thread) -> Stack:
+    return stack_of(thread.greenlet.gr_frame or sys._getframe())  # A running one has no gr_frame.
+
+
+def _where(thread: Thread) -> str:
+    return locate(thread, _stack(thread))

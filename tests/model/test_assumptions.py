@@ -1,0 +1,73 @@
+"""Exactly which accesses rest on each assumption: those that race once it is switched off."""
+
+import pytest
+
+from yali_numba.emulator.checker.order import Assumptions
+from yali_numba.emulator.checker.scenarios import Job, plain_scenario
+from yali_numba.kernels.variant import COLLECTIVES, KERNELS
+
+CALLS = [
+    *[(2, "allreduce", in_place) for in_place in ((), (0,), (0, 1))],
+    *[(3, collective, ()) for collective in COLLECTIVES],
+]
+
+
+def races(world, jobs, transport, assumptions):
+    """Each race as the memory that it is in, and the two sides: who, and whether they write."""
+    scenario = plain_scenario(world, *jobs, transport=transport)
+    harness = scenario.harness(0, assumptions=assumptions)
+    harness.model.tolerated = []
+    scenario.play(harness)
+    found = set()
+    for race in harness.model.tolerated:
+        first, second = race.accesses
+        assert first.rank != second.rank
+        assert first.thread.block.kernel is not second.thread.block.kernel
+        area = harness.model.areas.at_or_before(first.address)
+        sides = [
+            f"{'kernel' if access.thread.block.grid.overlaps else 'caller'} "
+            f"{'writes' if access.writes else 'reads'}"
+            for access in (first, second)
+        ]
+        found.add(("array" if area.is_array else area.name.split()[-1], *sides))
+    return found
+
+
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("world", "collective", "in_place"), CALLS)
+def test_only_a_flash_that_just_reads_its_peers_needs_loads_to_stay(
+    world, collective, in_place, kernel, transport
+):
+    job = Job(kernel, 12 if kernel == "packet" else 72, collective, in_place=in_place)
+    only_reads = collective == "reduce_scatter" or (world == 2 and not in_place)
+    needs = kernel == "flash" and transport == "peer" and only_reads
+    found = races(world, [job], transport, Assumptions(finished_loads_stay=False))
+    assert found == ({("array", "kernel reads", "caller writes")} if needs else set())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "transport", "calls", "dependent"),
+    [
+        ("packet", "peer", 2, set()),
+        ("stream", "peer", 1, set()),
+        ("flash", "host", 1, set()),
+        # A peer reads the send that the caller's last kernel wrote.
+        ("flash", "peer", 1, {("array", "caller writes", "kernel reads")}),
+        # A packet lands where the receiver zeroed one, two calls ago.
+        ("packet", "peer", 3, {("packets", "kernel writes", "kernel writes")}),
+        # A slot is filled again, though its last use returned no credit.
+        ("stream", "peer", 3, {("rings", "kernel reads", "kernel writes")}),
+    ],
+)
+def test_only_work_of_earlier_kernels_needs_their_end_to_release(
+    kernel, transport, calls, dependent
+):
+    jobs = [Job(kernel, 12)] * calls
+    assert (
+        races(2, jobs, transport, Assumptions(False, False))
+        - {
+            ("array", "kernel reads", "caller writes")  # the other assumption's
+        }
+        == dependent
+    )
