@@ -1,0 +1,54 @@
+"""The soak passes, and would not if a result were wrong or memory leaked."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import yali_numba as yali
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the soak reads /proc")
+
+
+@pytest.fixture(scope="module")
+def soak_on_cpu():
+    script = runpy.run_path(str(SCRIPT))
+    return lambda: script["soak"](script["Machine"]("cpu"), "peer", 2, calls=30, seed=0)
+
+
+def test_a_short_soak_passes(device):
+    calls = 60 if device == "cpu" else 30_000
+    command = [sys.executable, SCRIPT, "--device", str(device), "--calls", str(calls)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" 0 wrong") == 6
+    assert int(done.stdout.splitlines()[-1].split()[0]) >= calls
+
+
+def test_the_soak_sees_one_wrong_bit(soak_on_cpu, monkeypatch):
+    allreduce, made = yali.Comm.allreduce, []
+
+    def flip_a_bit_once(comm, send, recv, **options):
+        made.append(allreduce(comm, send, recv, **options))
+        if len(made) == 20:
+            recv[1].numpy().view("int32")[-1] ^= 1
+
+    monkeypatch.setattr(yali.Comm, "allreduce", flip_a_bit_once)
+    result = soak_on_cpu()
+    assert (result.wrong, result.passed) == (1, False)
+
+
+def test_the_soak_sees_a_leak(soak_on_cpu, monkeypatch):
+    allreduce, leaked = yali.Comm.allreduce, []
+
+    def leak(*arguments, **options):
+        leaked.append(b"x" * (4 << 20))
+        allreduce(*arguments, **options)
+
+    monkeypatch.setattr(yali.Comm, "allreduce", leak)
+    result = soak_on_cpu()
+    assert (result.wrong, result.passed) == (0, False)
