@@ -7,6 +7,7 @@ import typer
 
 from ..errors import YaliError
 from .bench import bench
+from .trace import trace
 from .tune import tune
 
 # Some versions of typer carry their own copy of click, and none names this class.
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(bench)
 app.command()(tune)
+app.command()(trace)
 
 
 def main() -> None:

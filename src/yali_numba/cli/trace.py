@@ -1,0 +1,103 @@
+"""`yali trace`: run a small call on the emulator, under the checker, and draw what happened."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..emulator.checker.mutants import Mutant, all_mutants
+from ..emulator.checker.scenarios import Job, Scenario, hunt, plain_scenario
+from ..emulator.trace.chrome import to_chrome
+from ..emulator.trace.svg import to_svg
+from ..emulator.trace.timeline import Timeline
+from ..kernels.layout import MAX_RANKS, SLOT_UNIT
+from ..kernels.variant import COLLECTIVES, KERNELS
+from ..measure.files import check_writable, write_atomically
+
+# Enough for a few vectors, to fill the pipeline, and to lap the ring.
+_COUNTS = {"packet": 16, "flash": 512, "stream": 384}
+_HUNTED_SEEDS = 40
+
+
+def trace(
+    kernel: Annotated[str | None, Option(help="packet, flash or stream (the default).")] = None,
+    collective: Annotated[str | None, Option(help=", ".join(COLLECTIVES))] = None,
+    ranks: Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Default: 2.")] = None,
+    count: Annotated[int | None, Option(min=0, max=4096, help="float32 elements.")] = None,
+    lanes: Annotated[int | None, Option(min=1, max=8, help="Default: 1.")] = None,
+    in_place: Annotated[bool, Option("--in-place", help="For an allreduce.")] = False,
+    seed: Annotated[int, Option(min=0, help="Picks the schedule.")] = 0,
+    mutant: Annotated[
+        str | None, Option(help="Weaken one instruction, and show a call that then goes wrong.")
+    ] = None,
+    list_mutants: Annotated[bool, Option("--list-mutants", help="Name them, and exit.")] = False,
+    svg_path: Annotated[Path, Option("--svg", help="Draw it here.")] = Path("trace.svg"),
+    json_path: Annotated[Path | None, Option("--json", help="Also write it for Perfetto.")] = None,
+) -> None:
+    """Draw a small call as the emulator runs it, or the race that a mutant has."""
+    if list_mutants:
+        width = max(map(len, all_mutants()))
+        for name, listed in all_mutants().items():
+            print(f"{name:{width}}  {listed}")
+        return
+    outputs = [(svg_path, to_svg), *([(json_path, to_chrome)] if json_path else [])]
+    if json_path and json_path.resolve() == svg_path.resolve():
+        raise ValueError("--svg and --json name the same file; give each its own")
+    for path, _ in outputs:
+        check_writable(path)
+
+    if mutant is None:
+        kernel = _one_of("--kernel", kernel or "stream", KERNELS)
+        collective = _one_of("--collective", collective or "allreduce", COLLECTIVES)
+        if in_place and collective != "allreduce":
+            raise ValueError(f"--in-place is for an allreduce; leave it out for {collective}")
+        count, world = _COUNTS[kernel] if count is None else count, ranks or 2
+        job = Job(kernel, count, collective, lanes or 1, tuple(range(world)) if in_place else ())
+        timeline = _record(plain_scenario(world, job, finished_loads_stay=True), seed, None, True)
+    elif in_place or any(given is not None for given in (kernel, collective, ranks, count, lanes)):
+        raise ValueError("--mutant picks a call that exposes it; leave out the call's options")
+    else:
+        timeline = _expose(_find_mutant(mutant), seed)
+
+    print(timeline.title, timeline.fault or "no race, and the result is right", sep="\n")
+    for path, render in outputs:
+        write_atomically(path, render(timeline).encode())
+        print(f"wrote {path}")
+    if timeline.fault and mutant is None:
+        raise typer.Exit(1)
+
+
+def _one_of(flag: str, given: str, choices: tuple[str, ...]) -> str:
+    if given not in choices:
+        raise ValueError(f"{flag} is {given!r}; use one of {', '.join(choices)}")
+    return given
+
+
+def _find_mutant(name: str) -> Mutant:
+    if name not in all_mutants():
+        near = difflib.get_close_matches(name, all_mutants(), 1)
+        hint = f"try {near[0]}, or " if near else ""
+        raise ValueError(f"there is no mutant {name!r}; {hint}see --list-mutants")
+    return all_mutants()[name]
+
+
+def _expose(mutant: Mutant, first_seed: int) -> Timeline:
+    print(mutant, "is removed" if mutant.after == "None" else f"becomes {mutant.after}", sep="\n  ")
+    # An even pace draws the clearer picture, but some faults need a thread to stall.
+    for even, tries in (True, 1), (False, _HUNTED_SEEDS):
+        if found := hunt(mutant, range(first_seed, first_seed + tries), even=even):
+            return _record(found[0], found[1].seed or 0, mutant, even)
+    raise ValueError(
+        f"no call went wrong with {mutant.name} in {_HUNTED_SEEDS} seeds; it may change nothing, "
+        "or try another --seed"
+    )
+
+
+def _record(scenario: Scenario, seed: int, mutant: Mutant | None, even: bool) -> Timeline:
+    harness = scenario.harness(seed, mutant, even=even)
+    title = f"mutant {mutant.name}: {scenario.name}" if mutant else scenario.name
+    timeline = Timeline(f"{title}, seed {seed}", harness, SLOT_UNIT)
+    timeline.fault = scenario.fault(harness)
+    return timeline

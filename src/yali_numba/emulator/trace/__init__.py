@@ -1,0 +1,1 @@
+"""Pictures of a run under the checker: `timeline` records one, and `svg` and `chrome` write it."""

@@ -1,0 +1,167 @@
+"""From a run's accesses to what a reader wants to see: who did what when, and who released whom."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...kernels.layout import RING_SLOTS, RINGS, WORKSPACE_BYTES
+from ..checker.access import Access
+from ..checker.faults import Fault
+from ..checker.harness import Harness
+from ..checker.shadow import Version
+from ..scheduler import Thread
+
+WAIT, SIGNAL, COPY, REDUCE, OTHER = "wait", "signal", "copy", "reduce", "bookkeeping"
+
+# By the innermost of these functions that an access is in: its kind, and a label.
+ACTIVITIES = {
+    "post_header": (SIGNAL, "post the header"),
+    "wait_for_header": (WAIT, "wait for a header"),
+    "push": (COPY, "push packets"),
+    "take": (REDUCE, "reduce, and zero the packets"),
+    "reduce_tiles": (REDUCE, "reduce"),
+    "exit_barrier": (WAIT, "exit barrier"),
+    "wait_for_credit": (WAIT, "wait for credit"),
+    "scatter_pieces": (COPY, "copy into a peer's ring"),
+    "publish": (SIGNAL, "publish a slot"),
+    "wait_for_slot": (WAIT, "wait for a slot"),
+    "gather_pieces": (COPY, "copy out of the ring"),
+    "return_credit": (SIGNAL, "return credit"),
+}
+CALLER = -1  # the lane of the caller's own kernels
+_CALLERS_STEP = 0.005  # Those go through whole arrays on one thread, and would fill the picture.
+
+
+class Row(NamedTuple):
+    rank: int  # negative for the host
+    lane: int
+
+    def __str__(self) -> str:
+        if self.rank < 0:
+            return "host"
+        return f"rank {self.rank}, " + ("caller" if self.lane == CALLER else f"block {self.lane}")
+
+
+class Point(NamedTuple):
+    row: Row
+    thread: int
+    time: float
+
+
+@dataclass
+class Span:
+    row: Row
+    thread: int
+    kind: str
+    label: str
+    start: float
+    end: float
+
+
+class Arrow(NamedTuple):
+    """From a write to the wait that it ends."""
+
+    source: Point
+    target: Point
+    label: str
+    releases: bool
+
+
+@dataclass
+class Stay:
+    """One payload's time in a slot. Its times are the first and last writes, then reads."""
+
+    row: Row  # the receiver's
+    sender: int
+    slot: int
+    writes: list[float]
+    reads: list[float]
+
+
+class Timeline:
+    """In one unit of time, each thread that can move makes about one access."""
+
+    def __init__(self, title: str, harness: Harness, slot_bytes: int) -> None:
+        self.title, self.end = title, 0.0
+        self.fault: Fault | None = None
+        self.spans: list[Span] = []
+        self.stays: list[Stay] = []
+        self._harness, self._slot_bytes = harness, slot_bytes
+        self._points: dict[Access, Point] = {}
+        self._open: dict[Thread, tuple[Span, int]] = {}  # with the barriers passed before it
+        self._arrows: dict[tuple[int, int], Arrow] = {}  # by span and sender
+        self._in_slot: dict[tuple[int, int], Stay] = {}
+        harness.model.observer = self._observe
+
+    @property
+    def arrows(self) -> list[Arrow]:
+        return list(self._arrows.values())
+
+    @property
+    def marks(self) -> list[Point]:
+        """The accesses that the fault names."""
+        accesses = self.fault.accesses if self.fault else []
+        return [self._points.get(access) or self._point(access) for access in accesses]
+
+    @property
+    def rows(self) -> list[Row]:
+        """The blocks of our kernels, and anyone else who has a part in the fault."""
+        blocks = {span.row for span in self.spans if span.row.lane != CALLER}
+        return sorted(blocks | {mark.row for mark in self.marks})
+
+    def _point(self, access: Access) -> Point:
+        block = access.thread.block
+        row = Row(max(-1, access.rank), block.index if block.grid.overlaps else CALLER)
+        return Point(row, access.thread.index, self.end)
+
+    def _observe(self, access: Access, version: Version | None) -> None:
+        ours = access.thread.block.grid.overlaps
+        self.end += 1 / self._harness.scheduler.runnable if ours else _CALLERS_STEP
+        point = self._points[access] = self._point(access)
+        span = self._extend_span(access, point)
+        write = version.write if version and span.kind == WAIT else None
+        if write and write.rank != access.rank and write in self._points:
+            # Later polls replace earlier ones, which found the peer not ready.
+            label, releases = _activity(write)[1], write.order == "release"
+            self._arrows[id(span), write.rank] = Arrow(self._points[write], point, label, releases)
+        self._follow_rings(access)
+
+    def _extend_span(self, access: Access, point: Point) -> Span:
+        activity, barriers = _activity(access), access.thread.block.barriers_passed
+        span, before = self._open.get(access.thread, (None, None))
+        if span and before == barriers:
+            span.end = point.time
+            if (span.kind, span.label) == activity:
+                return span
+        span = Span(point.row, point.thread, *activity, point.time, point.time)
+        self.spans.append(span)
+        self._open[access.thread] = span, barriers
+        return span
+
+    def _follow_rings(self, access: Access) -> None:
+        runtime = self._harness.runtime
+        world = len(runtime.states)
+        receiver, offset = divmod(access.address - runtime.workspaces.address, WORKSPACE_BYTES)
+        if not 0 <= receiver < world or offset < RINGS:
+            return
+        index = (offset - RINGS) // self._slot_bytes
+        stay = self._in_slot.get((receiver, index))
+        if access.writes and (stay is None or stay.reads):
+            row = Row(receiver, access.thread.block.index)
+            stay = Stay(row, access.rank, index % RING_SLOTS, [], [])
+            self._in_slot[receiver, index] = stay
+            self.stays.append(stay)
+        if stay:
+            times = stay.writes if access.writes else stay.reads
+            times[:] = [times[0] if times else self.end, self.end]
+
+
+def _activity(access: Access) -> tuple[str, str]:
+    if not access.thread.block.grid.overlaps:
+        return OTHER, "the caller's own work"
+    for code, _ in access.stack:
+        if code.co_name in ACTIVITIES:
+            kind, label = ACTIVITIES[code.co_name]
+            if kind == REDUCE and access.scope and not access.writes:
+                return WAIT, "wait for packets"
+            return SIGNAL if kind == WAIT and access.writes else kind, label
+    return OTHER, OTHER
