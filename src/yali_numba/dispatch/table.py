@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ..dtypes import Dtype, as_dtype
 from ..kernels.layout import MAX_BLOCKS, MAX_LANES, MAX_RANKS, RING_BYTES, RING_SLOTS, SLOT_UNIT
 from ..kernels.variant import COLLECTIVES, KERNELS
 from ..sizes import MiB, format_size, parse_size
+from .plan import NCCL
 
 FORMAT = 1
 MAX_FILE_BYTES = 1 * MiB
@@ -95,9 +97,9 @@ def _decode(raw: bytes) -> str:
 
 
 def parse_table(name: str, text: str) -> Table:
-    document = _lower_keys(tomllib.loads(text))
+    document = _lower_keys(_read_toml(text))
     version = document.pop("format", None)
-    if type(version) is not int or version != FORMAT:
+    if str(version).strip() != str(FORMAT):
         found = "no format" if version is None else f"format {version!r}"
         raise ValueError(
             f"it gives {found}, and this version of yali_numba reads format = {FORMAT}"
@@ -113,6 +115,19 @@ def parse_table(name: str, text: str) -> Table:
     if not sections["kernel"]:
         raise ValueError('it has no kernel entries, like kernel = [{ use = "flash" }]')
     return Table(name, sections)
+
+
+def _read_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f" in {lines[int(place[1]) - 1].strip()[:100]!r}" if place else ""
+        raise ValueError(
+            f"{error}{line}; write each entry on one line with a comma after it, and words and "
+            'sizes in straight quotes, like { up_to = "64MiB", use = "flash" },'
+        ) from None
 
 
 def _lower_keys(mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,8 +184,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if re.fullmatch(r"\s*\d+\.\d+\s*b?\s*", text, re.IGNORECASE):  # "65.536" is not 65 bytes.
+        raise ValueError("bytes are whole; leave the point out, or give a unit such as KiB")
+    return parse_size(text)
+
+
 def _slot_bytes(value: object) -> int:
-    nbytes = _integer(SLOT_UNIT, MAX_SLOT_BYTES, parse_size)(value)
+    nbytes = _integer(SLOT_UNIT, MAX_SLOT_BYTES, _size)(value)
     if nbytes % SLOT_UNIT:
         raise ValueError(f"it must be a multiple of {SLOT_UNIT}")
     return nbytes
@@ -207,9 +228,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "ranks": _several(_integer(1, MAX_RANKS, _count)),
     "collectives": _several(_word(COLLECTIVES)),
     "dtypes": _several(lambda name: as_dtype(str(name)).name),
-    "from": _integer(0, _LARGEST_SIZE, parse_size),
-    "up_to": _integer(0, _LARGEST_SIZE, parse_size),
-    "use": _word((*KERNELS, "nccl")),
+    "from": _integer(0, _LARGEST_SIZE, _size),
+    "up_to": _integer(0, _LARGEST_SIZE, _size),
+    "use": _word((*KERNELS, NCCL)),
     "lanes": _integer(1, MAX_LANES, _count),
     "ctas_per_lane": _integer(1, MAX_BLOCKS, _count),
     "slot_bytes": _slot_bytes,
