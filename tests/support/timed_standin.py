@@ -1,0 +1,121 @@
+"""The driver's stand-in, with what measuring adds: graphs, timed events and pinned memory.
+
+Each stream has a clock that only its launches and copies advance, so event times are exact.
+"""
+
+import ctypes
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from .standin import stand_in
+
+FREE_BYTES = 1 << 30
+LAUNCH_MICROSECONDS = 1000
+
+
+@contextmanager
+def timed_stand_in(gpus, **faults):
+    cu = pytest.importorskip("cuda.bindings.driver")
+    from yali_numba.kernels.layout import Call
+    from yali_numba.measure import speed_of_light
+
+    from .standin import driver as plain
+
+    class Driver(plain.Driver):
+        def __init__(self, hardware):
+            super().__init__(hardware)
+            self._captures, self._clocks = {}, Counter()
+
+        def _enqueue(self, stream, work):
+            if int(stream) in self._captures:
+                self._captures[int(stream)].append(work)
+            else:
+                self._clocks[int(stream)] += LAUNCH_MICROSECONDS
+                work(stream)
+
+        def cuLaunchKernelEx(self, config, function, parameters, extra):
+            # The caller reuses its arguments' memory for the next launch.
+            given = (ctypes.c_void_p * len(Call._fields)).from_address(parameters)
+            words = [ctypes.c_int64(ctypes.c_int64.from_address(at).value) for at in given]
+            self._enqueue(config.hStream, partial(self._launch, config.gridDimX, function, words))
+
+        def _launch(self, blocks, function, words, stream):
+            pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, words))
+            config = SimpleNamespace(gridDimX=blocks, hStream=stream)
+            super().cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
+
+        def cuMemcpyAsync(self, target, source, nbytes, stream):
+            def copy(stream):
+                self.hardware.reach(self._gpu(), source, nbytes)
+                self._copy(target, nbytes, stream)
+                self.require(abs(target - source) >= nbytes, "a copy overlaps itself")
+                ctypes.memmove(target, source, nbytes)
+
+            self._enqueue(stream, copy)
+
+        def cuStreamSynchronize(self, stream):
+            self.require(int(stream) not in self._captures, "a capturing stream was waited for")
+            super().cuStreamSynchronize(stream)
+
+        def cuStreamBeginCapture(self, stream, mode):
+            self._get(stream, "stream")
+            self._captures[stream] = []
+
+        def cuStreamGetCaptureInfo(self, stream):
+            if int(stream) in self._captures:
+                return cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE, int(stream)
+            return super().cuStreamGetCaptureInfo(stream)
+
+        def cuStreamEndCapture(self, stream):
+            return cu.CUgraph(self._make("graph", self._gpu(), self._captures.pop(stream)))
+
+        def cuGraphInstantiate(self, graph, flags):
+            work = self._get(graph, "graph").content
+            return cu.CUgraphExec(self._make("executable", self._gpu(), work))
+
+        def cuGraphUpload(self, executable, stream):
+            self._get(executable, "executable"), self._get(stream, "stream")
+
+        def cuGraphLaunch(self, executable, stream):
+            for work in self._get(executable, "executable").content:
+                self._enqueue(stream, work)
+
+        def cuGraphDestroy(self, graph):
+            self._destroy("graph", graph)
+
+        def cuGraphExecDestroy(self, executable):
+            self._destroy("executable", executable)
+
+        def cuEventRecord(self, event, stream):
+            super().cuEventRecord(event, stream)
+            self._clocks[int(event)] = self._clocks[int(stream)]
+
+        def cuEventElapsedTime(self, start, end):
+            for event in (start, end):
+                waiting = self._get(event, "event").content.intersection(self.hardware.pending)
+                self.require(not waiting, "an event was timed before it was done")
+            return (self._clocks[int(end)] - self._clocks[int(start)]) / 1e3
+
+        def cuMemGetInfo(self):
+            self._gpu()
+            return FREE_BYTES, FREE_BYTES
+
+        def cuMemHostAlloc(self, nbytes, flags):
+            mapping = self._allocate(self._gpu(), nbytes, "pinned")
+            mapping.readers |= set(self.hardware.visible if flags & 1 else ())  # 1 is portable.
+            return mapping.start
+
+        def cuMemFreeHost(self, address):
+            self.hardware.run()
+            self.hardware.unmap(address, "pinned")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plain, "Driver", Driver)
+        for link in speed_of_light._COPY_BYTES:
+            patch.setitem(speed_of_light._COPY_BYTES, link, 1 << 16)
+        with stand_in(gpus, **faults) as driver:
+            yield driver

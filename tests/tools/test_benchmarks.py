@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from benchmarks import baselines, sections, session
+from benchmarks.__main__ import measure
+from benchmarks.render import render
+from benchmarks.results import load, save
+from yali_numba.sizes import KiB, MiB
+
+from support.timed_standin import LAUNCH_MICROSECONDS, timed_stand_in
+
+MACHINE = {"date": "2000-01-01", "devices": [{"name": "A | <b>card</b>"}]}
+
+
+class TinySession(session.Session):
+    """Every message is short enough for the emulator behind the stand-in."""
+
+    def yali(self, case, ranks=2, kernel=None, **where):
+        if case.dtype.name == "bfloat16":
+            raise RuntimeError("no such luck")
+        return super().yali(case._replace(count=8 + case.count % 2), ranks, kernel, **where)
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    monkeypatch.setattr(session, "_BYTES_OF_ALL_RANKS", 64 * KiB)
+    monkeypatch.setattr(session, "_REPLAY_MICROSECONDS", LAUNCH_MICROSECONDS)
+    monkeypatch.setattr(session, "_TIMEOUT_SECONDS", 300)
+    monkeypatch.setattr(session, "REPLAYS", 1)
+    with timed_stand_in(1):
+        yield TinySession("0")
+
+
+def test_a_failed_figure_is_reported_and_the_rest_are_measured(tiny, tmp_path, capsys):
+    assert measure(tiny, tmp_path, ["dtypes", "collectives", "alignment"]) == 4
+    assert capsys.readouterr().err.count("Traceback") == 4
+    for figure in load(tmp_path / "dtypes.json")["figures"]:
+        if "bfloat16" in figure["name"]:
+            assert figure["error"] == "RuntimeError: no such luck"
+        else:
+            assert figure["target"] == pytest.approx(1.05 * figure["value"])
+    figures = load(tmp_path / "collectives.json")["figures"]
+    assert [figure["value"] for figure in figures] == [pytest.approx(LAUNCH_MICROSECONDS)] * 6
+
+
+def test_on_another_card_large_targets_follow_its_copy(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(baselines, "copies", lambda rig, link, nbytes: {"value": 1434.5 / 2})
+    rows = [row for row in sections.TARGETS["graphs"] if row["size"] in ("16MiB", "64MiB")]
+    monkeypatch.setitem(sections.TARGETS, "graphs", rows)
+    assert measure(tiny, tmp_path, ["targets"]) == 0
+    targets = [figure["target"] for figure in load(tmp_path / "targets.json")["figures"][1:]]
+    assert targets == pytest.approx([28, 102 / 2, 215 / 2], rel=1e-3)
+
+
+def test_a_wrong_result_is_never_a_figure(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("yali_numba.Comm.allreduce", lambda *arrays, **options: None)
+    assert measure(tiny, tmp_path, ["in_place"]) == 4
+    assert all("wrong" in figure["error"] for figure in load(tmp_path / "in_place.json")["figures"])
+
+
+def test_the_plain_numba_kernel_compiles_without_a_gpu():
+    pytest.importorskip("numba_cuda")
+    cubin, entry = baselines.compile_add(90)
+    assert cubin.startswith(b"\x7fELF") and entry.encode() in cubin
+
+
+def test_rendering_fills_the_marked_blocks_and_nothing_else(tmp_path):
+    good = {"name": "good", "value": 3.0, "unit": "us", "target": 2.0}
+    save(tmp_path, "targets", MACHINE, [good, {"name": "bad", "target": 1, "error": "no"}])
+    point = {"name": "", "curve": "yali_numba", "ranks": 2, "value": 4.0, "unit": "us"}
+    save(tmp_path, "sizes", MACHINE, [{**point, "bytes": size} for size in (KiB, MiB)])
+    save(tmp_path, "host", MACHINE, [good])
+    page, block = tmp_path / "page.md", "<!-- benchmark: {} -->\nold\n<!-- /benchmark -->\n".format
+    page.write_text(f"Before\n{block('targets')}Between\n{block('sizes')}{block('ranks')}After\n")
+
+    assert render(tmp_path, page) == ["host"]
+    text = page.read_text()
+    assert "| good | 3.00 us | 2.00 us | 1.50 |\n| bad | failed |  |  |" in text
+    assert "| 1 MiB | 4.00 us |" in text and r"A \| \<b\>card" in text
+    assert text.startswith("Before\n") and "Between\n" in text
+    assert text.endswith(f"{block('ranks')}After\n") and text.count("old") == 1
+    assert (tmp_path / "images" / "sizes.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_results_of_another_format_are_refused_and_the_page_is_kept(tmp_path):
+    (tmp_path / "targets.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "page.md").write_text("kept")
+    with pytest.raises(ValueError, match=r"targets\.json.*format 1"):
+        render(tmp_path, tmp_path / "page.md")
+    assert (tmp_path / "page.md").read_text() == "kept"
