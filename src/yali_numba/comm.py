@@ -181,15 +181,18 @@ class Comm:
 
     def empty(self, shape: Any, dtype: Any) -> Any:
         """Collective: an uninitialised array that peers can address; a list for several ranks."""
-        return self._engine.empty(shape, dtype)
+        with self._hybrid.group_numbers():
+            return self._engine.empty(shape, dtype)
 
     def register(self, array: Any) -> None:
         """Collective: let peers address an array, and its views, until `unregister`."""
-        self._engine.register(array)
+        with self._hybrid.group_numbers():
+            self._engine.register(array)
 
     def unregister(self, array: Any) -> None:
         """Collective: end the sharing that `empty` or `register` began."""
-        self._engine.unregister(array)
+        with self._hybrid.group_numbers():
+            self._engine.unregister(array)
 
     def warmup(
         self,

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -123,6 +124,8 @@ def shared_arrays_work(rank):
     comm.allreduce(x, plan=comm.plan(70, "float32", kernel="flash"))
     assert (x == 4 * np.arange(70) + 6).all()
     comm.unregister(x)
+    with pytest.raises((TypeError, ValueError), match="rank 3") if rank.rank % 2 else nullcontext():
+        comm.register("text" if rank.is_last else np.ones(4))
 
 
 def machines_must_agree_on_settings(rank):

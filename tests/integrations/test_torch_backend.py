@@ -12,7 +12,7 @@ import pytest
 
 import yali_numba as yali
 
-from support.hybrid import assert_all_passed, each_process_is_a_host_to_nccl, own_calls
+from support.hybrid import assert_all_passed, each_process_is_a_host_to_nccl
 from support.launch import launch, run
 from support.scripts import run_python
 
@@ -35,12 +35,9 @@ def yali_group(rank, ranks=None):
 def expect_kernels(group, ran=True):
     """A right answer alone would not tell our kernels from gloo."""
 
-    def count():
-        return own_calls(group._comms["cpu"]) if "cpu" in group._comms else 0
-
-    before = count()
-    yield
-    assert "cuda" in group._comms or (count() > before) == ran
+    with mock.patch.object(group, "_comm_for", wraps=group._comm_for) as asked_for_a_comm:
+        yield
+    assert asked_for_a_comm.called == ran
 
 
 def values(rank, owner, count=6, dtype=torch.float32):

@@ -71,7 +71,7 @@ class Hybrid:
         with ExitStack() as undo:
 
             def start_engine() -> None:
-                with self._group_numbers():
+                with self.group_numbers():
                     self.engine: Engine = Engine(group, devices, options)
                 undo.callback(self.engine.close)
 
@@ -127,7 +127,7 @@ class Hybrid:
         return self._library
 
     @contextmanager
-    def _group_numbers(self) -> Iterator[None]:
+    def group_numbers(self) -> Iterator[None]:
         """The engine counts ranks from 0 on each machine; users know their numbers in the group."""
 
         def renumber(match: re.Match[str]) -> str:
@@ -136,7 +136,7 @@ class Hybrid:
 
         try:
             yield
-        except YaliError as error:
+        except (TypeError, ValueError, YaliError) as error:
             if self._spans:
                 error.args = (re.sub(r"\brank (\d+)", renumber, str(error)),)
             raise
@@ -257,7 +257,7 @@ class Hybrid:
             raise type(failure)(*failure.args)
         if self.engine.runtime.board.alarmed:
             self._failure_seen = True
-            with self._group_numbers():
+            with self.group_numbers():
                 self.engine.check()
 
     def sync(self) -> None:
@@ -265,7 +265,7 @@ class Hybrid:
             self.engine.check_open()
             self._library.wait()
             self.check()
-        with self._group_numbers():
+        with self.group_numbers():
             self.engine.sync()
 
     def abort(self) -> None:
