@@ -7,6 +7,8 @@ import typer
 
 from ..errors import YaliError
 from .bench import bench
+from .check import check
+from .info import info
 from .trace import trace
 from .tune import tune
 
@@ -18,6 +20,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(info)
+app.command()(check)
 app.command()(bench)
 app.command()(tune)
 app.command()(trace)

@@ -7,7 +7,15 @@ from cuda.bindings import driver as cu
 
 from ..errors import YaliError
 
-__all__ = ["LAUNCH_LOCK", "DriverError", "OutOfMemory", "checked", "cu", "device_count"]
+__all__ = [
+    "LAUNCH_LOCK",
+    "DriverError",
+    "OutOfMemory",
+    "checked",
+    "cu",
+    "device_count",
+    "driver_version",
+]
 
 # Loading a module or freeing memory blocks until running kernels end. Between the launches of two
 # ranks that would be a deadlock, so the whole process does one or the other under this lock.
@@ -29,6 +37,12 @@ def checked(returned: tuple[Any, ...], doing: str = "a driver call") -> Any:
         kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
         raise kind(f"{doing} failed with {status.name}")
     return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver runs."""
+    number = checked(cu.cuDriverGetVersion())
+    return f"CUDA {number // 1000}.{number % 1000 // 10}"
 
 
 def device_count() -> int:

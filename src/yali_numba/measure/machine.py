@@ -13,19 +13,23 @@ from .rig import Rig
 _PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "torch", "nccl4py", "mpi4py")
 
 
-def describe_machine(rig: Rig) -> dict[str, Any]:
-    """Collective."""
-    versions = {"yali_numba": __version__, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"yali_numba": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+            found[name] = metadata.version(name)
+    return found
+
+
+def describe_machine(rig: Rig) -> dict[str, Any]:
+    """Collective."""
     everyone = rig.job.allgather({station.identity: station.hardware for station in rig.stations})
     devices = {identity: facts for theirs in everyone for identity, facts in theirs.items()}
     return {
         "date": datetime.now(UTC).date().isoformat(),
         "devices": list(devices.values()),
         "cpu": {"architecture": platform.machine(), "cores": os.cpu_count()},
-        "versions": versions,
+        "versions": versions(),
     }
 
 

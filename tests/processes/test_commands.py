@@ -1,0 +1,133 @@
+"""`yali info` and `yali check`, alone and under launchers."""
+
+import re
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from typer.testing import CliRunner
+
+import yali_numba as yali
+from yali_numba.cli import app, launcher
+from yali_numba.emulator import primitives
+from yali_numba.emulator.runtime import EmulatorRuntime
+from yali_numba.gpu.nvlink import describe_links
+
+from support.launch import run
+from support.standin import stand_in
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def test_info_shows_peer_access_and_why_the_transport_is_host():
+    with stand_in(3, unlinked=[(0, 2)]):
+        three, two = invoke("info").stdout, invoke("info", "-g", "2").stdout
+    assert "3 ranks on 3 GPUs, in one process" in three
+    assert re.search("GPU 0 .*peer access to GPU 1\nGPU 1 .*peer access to GPU 0 2\n", three)
+    assert "Transport  host (GPU 0 has no peer access to GPU 2)\nTable      host\n" in three
+    assert "Transport  peer\nTable      nvlink\n" in two
+
+
+def test_two_ranks_share_a_lone_gpu_and_the_report_says_so():
+    with stand_in(1):
+        report = invoke("info").stdout
+    assert "2 ranks sharing 1 GPU" in report and "Table      shared-gpu" in report
+
+
+def test_nvlink_speed_counts_the_active_links_of_the_gpu_with_that_uuid(monkeypatch):
+    def state(handle, link):
+        if link > 3:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        return int(link != 1)
+
+    answers = [
+        SimpleNamespace(nvmlReturn=status, value=SimpleNamespace(uiVal=speed))
+        for status, speed in ((pynvml.NVML_ERROR_NOT_SUPPORTED, 7), (pynvml.NVML_SUCCESS, 25_000))
+    ]
+    for name, function in {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByUUID": {"GPU-abababab-abab-abab-abab-abababababab": 1}.__getitem__,
+        "nvmlDeviceGetNvLinkState": state,
+        "nvmlDeviceGetFieldValues": lambda handle, fields: answers,
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    assert describe_links("ab" * 16) == "3 NVLinks, rated 75 GB/s each way in all"
+
+
+def test_check_passes_every_kernel_and_says_that_no_gpu_was_tested():
+    done = invoke("check", "--device", "cpu", "--full", "-g", "3")
+    assert done.exit_code == 0, done.stdout
+    assert done.stdout.count(": ok\n") == 20 and "no GPU was tested" in done.stdout
+
+
+def test_check_fails_on_wrong_results(monkeypatch):
+    def first_only(variant, total, *rest):
+        return total
+
+    monkeypatch.setattr(primitives.Primitives, "combine", staticmethod(first_only))
+    done = invoke("check", "--device", "cpu")
+    assert done.exit_code == 1
+    assert done.stdout.count("WRONG") == 4 and "FAILED" in done.stdout
+
+
+def test_check_fails_when_a_rank_never_runs(monkeypatch):
+    enqueue = EmulatorRuntime.enqueue
+    monkeypatch.setattr(
+        EmulatorRuntime, "enqueue", lambda self, one, at, *rest: at or enqueue(self, one, at, *rest)
+    )
+    done = invoke("check", "--device", "cpu")
+    assert isinstance(done.exception, yali.CommTimeout) and "FAILED" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "1"}, ("mpiexec", 4)),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0"}, ("srun", 8)),
+        ({"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, None),
+        ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, None),  # a batch script, outside srun
+        ({"WORLD_SIZE": "2"}, None),
+        (
+            {"WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "PMI_SIZE": "2", "PMI_RANK": "0"},
+            ("torchrun", 4),
+        ),
+    ],
+)
+def test_the_innermost_launcher_is_found(variables, found, monkeypatch):
+    monkeypatch.setattr(launcher.os, "environ", variables)
+    assert launcher.detect_launcher() == found
+
+
+def test_a_launcher_of_another_mpi_is_refused():
+    env = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}
+    source = "import mpi4py.MPI, os, yali_numba.cli as c; os.environ.update(%r); c.main()"
+    done = run(None, 1, "-c", source % env, "info")
+    assert done.returncode == 1 and "started 2 processes, but MPI sees 1" in done.stderr
+
+
+def check_under(name, *arguments):
+    done = run(name, 2, "-m", "yali_numba", "check", *arguments, timeout=200)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    assert done.stdout.count(": ok\n") == 4 and f"under {name}" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["mpiexec", pytest.param("torchrun", marks=pytest.mark.slow)])
+def test_check_runs_under_a_launcher_and_reports_once(name):
+    check_under(name, "--device", "cpu")
+
+
+@pytest.mark.gpu
+def test_check_passes_on_the_gpu_under_mpiexec():
+    check_under("mpiexec")
+
+
+@pytest.mark.gpu
+def test_check_passes_on_the_gpu_in_one_process():
+    done = run(None, 1, "-m", "yali_numba", "check", timeout=200)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0 and done.stdout.endswith("Result     ok\n")
+    assert re.search(r"GPU 0 .*sm_\d+.*NVLink", done.stdout)
