@@ -1,6 +1,7 @@
 """A rank's process ends. These need fresh processes, and no launcher that kills the survivors."""
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -37,6 +38,24 @@ def a_rank_killed_in_set_up_is_named_at_once(me):
         startup.Chooser = lambda *arguments: me.die()
     with raises_soon(yali.CommTimeout, f"rank {me.world - 1} exited"):
         me.comm()
+
+
+def the_loss_of_torchs_store_in_set_up_is_a_timeout(me):
+    import torch.distributed as dist
+
+    dist.destroy_process_group()
+    options = {"is_master": me.is_last, "wait_for_workers": False}
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = me.allgather(listener.getsockname()[1])[-1]
+    if me.is_last:
+        options["master_listen_fd"] = listener.detach()
+    store = dist.TCPStore("127.0.0.1", port, **options)
+    dist.init_process_group("gloo", store=store, rank=me.rank, world_size=me.world)
+    me.barrier()
+    if me.is_last:
+        me.die()
+    with raises_soon(yali.CommTimeout, "store stopped answering"):
+        me.comm(meet=False)
 
 
 def a_rank_that_exits_right_after_its_last_call_leaves_it_whole(me):

@@ -166,5 +166,6 @@ def _under_torch(name: str, size: int) -> Iterator[tuple[Carrier, Callable[..., 
     dist.init_process_group("gloo")
     try:
         yield TorchCarrier(None), Comm.from_torch
+        dist.barrier()  # The store may live in rank 0, and go with it.
     finally:
         dist.destroy_process_group()

@@ -30,8 +30,9 @@ _dropped: list[tuple[Sequence[Gpu], ExitStack]] = []
 
 
 def collect() -> None:
-    while _dropped:
-        release(*_dropped.pop())
+    with LAUNCH_LOCK:
+        while _dropped:
+            release(*_dropped.pop())
 
 
 def release(gpus: Sequence[Gpu], undo: ExitStack) -> None:

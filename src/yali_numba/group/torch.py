@@ -4,6 +4,7 @@ import sys
 import time
 from typing import Any
 
+from ..errors import CommTimeout
 from .join import never_came
 
 _NAP_SECONDS = 0.002
@@ -14,6 +15,17 @@ class StoreCarrier:
         self.store, self.rank, self.size = store, rank, size
 
     def allgather(self, payload: bytes, timeout: float) -> list[bytes]:
+        try:
+            return self._swap(payload, timeout)
+        except CommTimeout:
+            raise
+        except RuntimeError as error:
+            raise CommTimeout(
+                f"torch's store stopped answering during set-up ({error}); "
+                "the process that hosts it, rank 0 or the launcher, may have exited"
+            ) from error
+
+    def _swap(self, payload: bytes, timeout: float) -> list[bytes]:
         turn = self.store.add(f"yali/turns/{self.rank}", 1)
         keys = [f"yali/{turn}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], payload)

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from greenlet import getcurrent
+
 from yali_numba.emulator import memory, primitives
 from yali_numba.emulator.loader import Kernels
 from yali_numba.emulator.runtime import THREADS
@@ -54,7 +56,7 @@ class Hardware:
         self.peer_access = set()  # the pairs for which it has been enabled
         self.mappings, self.pending, self.violations = {}, [], []
         self.foreign_reads = 0  # of other GPUs' memory; only direct flash makes any
-        self._reserved, self._running = [], []
+        self._reserved = []
         self._scheduler = Scheduler(0, alone=alone)
 
     def require(self, condition, complaint):
@@ -109,7 +111,7 @@ class Hardware:
 
     def access(self, address, writes):
         """Check one access by the running kernel. Returns whether it arrives."""
-        gpu = self._running[self._scheduler.thread.block.rank].gpu
+        gpu = getcurrent().gpu
         owner = self.reach(gpu, address).gpu
         self.foreign_reads += not writes and owner not in (gpu, None)
         return (gpu, owner) not in self.lossy
@@ -122,16 +124,20 @@ class Hardware:
     def run(self):
         """Kernels run only once the host waits, and together unless streams and events forbid."""
         while self.pending:
-            self._running = [k for k in self.pending if k.after.isdisjoint(self.pending)]
-            self.pending = [k for k in self.pending if k not in self._running]
-            states = {kernel.call.state for kernel in self._running}
-            self.require(len(states) == len(self._running), "two calls of a rank ran at once")
-            for index, kernel in enumerate(self._running):
+            running = [k for k in self.pending if k.after.isdisjoint(self.pending)]
+            self.pending = [k for k in self.pending if k not in running]
+            states = {kernel.call.state for kernel in running}
+            self.require(len(states) == len(running), "two calls of a rank ran at once")
+            for index, kernel in enumerate(running):
                 variant, call = replace(kernel.variant, threads=THREADS), kernel.call
-                body = partial(self._kernels[variant.kernel], variant, call)
+                body = partial(self._run_thread, kernel.gpu, variant, call)
                 grid = Grid(body, kernel.blocks, THREADS, variant.shared_bytes, call.timeout_ns)
                 self._scheduler.enqueue(index, grid)
             self._scheduler.run()
+
+    def _run_thread(self, gpu, variant, call):
+        getcurrent().gpu = gpu
+        self._kernels[variant.kernel](variant, call)
 
 
 class _Guarded:
