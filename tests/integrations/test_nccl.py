@@ -1,6 +1,7 @@
 """Our use of NCCL: against a mock with nccl4py 0.7's signatures, and on a GPU against NCCL."""
 
 import enum
+import os
 import sys
 import threading
 import time
@@ -27,6 +28,7 @@ from support.hybrid import (
     prepare_exactly,
 )
 from support.launch import launch
+from support.standin import stand_in
 
 nccl = pytest.importorskip("yali_numba.hybrid.nccl", reason="needs cuda-bindings")
 
@@ -107,7 +109,7 @@ def connect(timeout=60, share_a_gpu=False):
     gpus = [mock.Mock(current=nullcontext) for _ in range(2)]
     gpus = gpus[:1] * 2 if share_a_gpu else gpus
     orders = [mock.create_autospec(CallOrder, instance=True, gpu=gpu) for gpu in gpus]
-    queues = SimpleNamespace(orders=orders, closed=False)
+    queues = SimpleNamespace(orders=orders, closed=False, _settled="the last route")
     runtime = SimpleNamespace(gpus=gpus, queues=queues, board=Board(group, timeout))
     return nccl.Nccl(group, [WHOLE], runtime, timeout), runtime
 
@@ -134,6 +136,7 @@ def test_ranks_of_one_process_call_nccl_as_one_group(bindings, step, dtype, coun
     ]
     assert bindings.calls == ["start", *calls, "end"]
     assert sorted(bindings.ended) == [("destroy", (0, 2)), ("destroy", (1, 2))]
+    assert runtime.queues._settled is None  # Else our next launch would not wait for this call.
     for order, stream in zip(runtime.queues.orders, streams, strict=True):
         order.before_launch.assert_called_once_with((stream, None))
         order.after_plain_launch.assert_called_once_with((stream, None))
@@ -186,6 +189,71 @@ def test_a_failure_ends_nccls_waits_and_ours(bindings, monkeypatch, cause, messa
     assert runtime.board.alarmed and message in str(library.failure)
     library.close()
     assert len(bindings.ended) == 2
+
+
+class Summing(Bindings):
+    """Sums float32 for ranks in separate processes, once the stream's earlier kernels have run."""
+
+    def __init__(self, rank, driver):
+        super().__init__()
+        self.rank, self.driver = rank, driver
+
+    def get_unique_id(self):
+        return os.urandom(128)
+
+    def comm_init_rank_scalable(self, nranks, myrank, n_id, comm_ids, config):
+        return comm_ids.hex(), myrank, nranks
+
+    def all_reduce(self, sendbuff, recvbuff, count, datatype, op, comm, stream):
+        from support.standin.driver import Array
+
+        self.driver.cuStreamSynchronize(stream)
+        send, recv = (Array(at, count, "float32").values for at in (sendbuff, recvbuff))
+        everyone = self.rank.allgather([*comm, send.tolist()])
+        team = [entry for entry in everyone if entry[0] == comm[0]]
+        assert [entry[1] for entry in team] == list(range(comm[2]))
+        recv[:] = np.sum([entry[3] for entry in team], axis=0)
+        self.calls.append((count, len(team)))
+
+
+def stages_keep_their_order_across_streams(rank):
+    with stand_in(rank.world, alone=False) as driver:
+        bindings = Summing(rank, driver)
+        with (
+            mock.patch.dict(sys.modules, {"nccl.bindings": SimpleNamespace(nccl=bindings)}),
+            on_hosts(rank, "abab", device=rank.rank) as comm,
+        ):
+            x = driver.array(rank.rank, np.arange(35, dtype="float32") + rank.rank)
+            first, second = driver.stream(rank.rank), driver.stream(rank.rank)
+            # Only the order kept across streams makes NCCL wait for the all-gather before it.
+            comm.allreduce(x.part(0, 32), stream=first)
+            comm.allreduce(x.part(0, 32), stream=second, plan=comm.plan(32, "float32", **NCCL))
+            comm.allreduce(x, stream=first)
+            comm.sync()
+            assert x.values.tolist() == [(4 * i + 6) * (16 if i < 32 else 1) for i in range(35)]
+        rank.barrier()
+    calls = [call for call in bindings.calls if call not in ("start", "end")]
+    assert calls == [(16, 2), (32, 4), (16, 2), (3, 4)]
+    assert [ending for ending, _ in bindings.ended] == ["destroy"] * 2
+
+
+def nccl_missing_on_one_rank_raises_on_all_and_leaves_nothing(rank):
+    with stand_in(rank.world, alone=False) as driver:
+        module = None if rank.is_last else SimpleNamespace(nccl=Summing(rank, driver))
+        with (
+            mock.patch.dict(sys.modules, {"nccl.bindings": module}),
+            pytest.raises(yali.YaliError, match=r'pip install "\.\[nccl\]"'),
+        ):
+            on_hosts(rank, "aabb", device=rank.rank)
+        assert not driver.held()
+
+
+def test_two_machines_of_stand_in_gpus(tmp_path):
+    scenarios = [
+        stages_keep_their_order_across_streams,
+        nccl_missing_on_one_rank_raises_on_all_and_leaves_nothing,
+    ]
+    assert_all_passed(launch("mpiexec", 4, scenarios, tmp_path))
 
 
 @pytest.mark.gpu
