@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -19,12 +19,16 @@ from hypothesis.stateful import (
 
 import yali_numba as yali
 from yali_numba.dtypes import as_dtype
+from yali_numba.emulator.checker.faults import Race
 from yali_numba.emulator.checker.harness import Harness
+from yali_numba.emulator.checker.mutants import all_mutants
+from yali_numba.emulator.loader import shipped_code
 
 from support import reference
 
 LONG_SCHEDULES = 10_000
 counts = Counter()
+histories = set()  # Hypothesis repeats the start of an example, and a repeat is no new schedule.
 
 
 class Arrays:
@@ -65,14 +69,16 @@ class Calls(RuleBasedStateMachine):
     """Hypothesis picks the steps. A seeded generator picks the details, far more cheaply."""
 
     comm = None
+    code = staticmethod(shipped_code)
 
     @initialize(seed=st.integers(0, 2**32))
     def open(self, seed):
         self.rng = rng = np.random.default_rng([seed, counts["rounds"]])
-        self.world = int(rng.choice([1, 2, 3, 4, 5, 8], p=[0.02, 0.68, 0.2, 0.06, 0.02, 0.02]))
+        self.world = int(rng.choice([1, 2, 3, 4, 5, 8], p=[0.02, 0.72, 0.19, 0.05, 0.01, 0.01]))
         self.transport = str(rng.choice(["peer", "host"], p=[0.7, 0.3]))
         self.comm = yali.Comm(["cpu"] * self.world, transport=self.transport, timeout=1)
-        self.harness = Harness(self.comm._engine.runtime, seed)
+        self.harness = Harness(self.comm._engine.runtime, int(rng.integers(2**32)), code=self.code)
+        self.history, self.tally = [self.harness.seed], []
         self.arrays, self.checks, self.queued = None, [], 0
 
     def teardown(self):
@@ -118,7 +124,8 @@ class Calls(RuleBasedStateMachine):
             kept = zip(results, arrays.inputs, arrays.in_place, strict=True)
             arrays.inputs = [new if over else old for new, old, over in kept] if chains else None
         self.queued += 1
-        counts.update(["calls", kernel, arrays.collective, self.transport, f"{self.world} ranks"])
+        self.history.append((kernel, reuse))
+        self.tally += ["calls", kernel, arrays.collective, self.transport, f"{self.world} ranks"]
 
     @rule(kernel=st.sampled_from(reference.KERNELS), reuse=st.booleans())
     def call(self, kernel, reuse):
@@ -129,13 +136,17 @@ class Calls(RuleBasedStateMachine):
     @rule(kernel=st.sampled_from(reference.KERNELS), rank=st.integers(0, 7))
     def stall_and_call(self, kernel, rank):
         self.harness.stall(rank % self.world)
-        counts["stalls"] += 1
+        self.history.append(rank % self.world)
+        self.tally.append("stalls")
         self.call(kernel, reuse=True)
 
     def run(self):
         self.queued = 0
         self.harness.run()
-        counts["schedules"] += 1
+        if hash(tuple(self.history)) not in histories:
+            histories.add(hash(tuple(self.history)))
+            counts.update(["schedules", *self.tally])
+        self.tally = []
 
     def run_and_check(self):
         self.run()
@@ -171,6 +182,7 @@ class Calls(RuleBasedStateMachine):
         arrays, sends = self.arrays, self.arrays.inputs
         self.queue(str(rng.choice(reference.KERNELS)), False, ranks)
         harness.watch_board()
+        self.tally.append(cause)
         self.run()
 
         errors = {"abort": yali.YaliError, "disagreement": yali.RankMismatch}
@@ -181,7 +193,6 @@ class Calls(RuleBasedStateMachine):
         for rank in everyone:
             if sends and not arrays.in_place[rank]:
                 reference.assert_same_bits(arrays.sends[rank], sends[rank], any_nan=False)
-        counts[cause] += 1
         self.comm.close()
         self.open(seed)
 
@@ -189,8 +200,9 @@ class Calls(RuleBasedStateMachine):
 @pytest.mark.timeout(0 if settings.get_current_profile_name() == "long" else 600)
 def test_any_mix_of_calls_is_free_of_races(capsys):
     long = settings.get_current_profile_name() == "long"
-    each_round = settings(max_examples=25, stateful_step_count=12)
+    each_round = settings(max_examples=10, stateful_step_count=12)
     counts.clear()
+    histories.clear()
     while counts["schedules"] < (LONG_SCHEDULES if long else 150):
         run_state_machine_as_test(Calls, settings=each_round)
         counts["rounds"] += 1
@@ -201,3 +213,12 @@ def test_any_mix_of_calls_is_free_of_races(capsys):
             print(
                 "\nno fault in:", *[f"{name}: {counts[name]}" for name in sorted(counts)], sep="\n"
             )
+
+
+def test_the_mix_finds_a_race_that_is_there():
+    class Weakened(Calls):
+        code = staticmethod(all_mutants()["publish.release-to-relaxed"].code)
+
+    first_fault = settings(max_examples=100, phases=[Phase.generate], report_multiple_bugs=False)
+    with pytest.raises(Race):
+        run_state_machine_as_test(Weakened, settings=first_fault)
