@@ -2,6 +2,7 @@
 
 import pytest
 
+from yali_numba.emulator.checker.mutants import all_mutants
 from yali_numba.emulator.checker.order import Assumptions
 from yali_numba.emulator.checker.scenarios import Job, plain_scenario
 from yali_numba.kernels.variant import COLLECTIVES, KERNELS
@@ -71,3 +72,11 @@ def test_only_work_of_earlier_kernels_needs_their_end_to_release(
         }
         == dependent
     )
+
+
+@pytest.mark.parametrize("assumed", [False, True])
+def test_a_relaxed_credit_is_a_race_unless_loads_are_assumed_to_stay(assumed):
+    """Which is why the mutation suite does not assume that of the rings."""
+    scenario = plain_scenario(2, Job("stream", 512, "broadcast"), finished_loads_stay=assumed)
+    mutant = all_mutants()["return_credit.release-to-relaxed"]
+    assert (scenario.fault(scenario.harness(0, mutant)) is None) == assumed

@@ -28,6 +28,8 @@ from support import reference
 
 LONG_SCHEDULES = 10_000
 counts = Counter()
+# Hypothesis favours a few integers, so each round has seeds of its own.
+SEEDS = st.integers(0, 2**32).map(lambda seed: seed + (counts["rounds"] << 33))
 histories = set()  # Hypothesis repeats the start of an example, and a repeat is no new schedule.
 
 
@@ -71,9 +73,9 @@ class Calls(RuleBasedStateMachine):
     comm = None
     code = staticmethod(shipped_code)
 
-    @initialize(seed=st.integers(0, 2**32))
+    @initialize(seed=SEEDS)
     def open(self, seed):
-        self.rng = rng = np.random.default_rng([seed, counts["rounds"]])
+        self.rng = rng = np.random.default_rng(seed)
         self.world = int(rng.choice([1, 2, 3, 4, 5, 8], p=[0.02, 0.72, 0.19, 0.05, 0.01, 0.01]))
         self.transport = str(rng.choice(["peer", "host"], p=[0.7, 0.3]))
         self.comm = yali.Comm(["cpu"] * self.world, transport=self.transport, timeout=1)
@@ -157,7 +159,7 @@ class Calls(RuleBasedStateMachine):
         self.checks = []
 
     @precondition(lambda self: self.comm and self.world > 1)
-    @rule(kernel=st.sampled_from(reference.KERNELS), seed=st.integers(0, 2**32))
+    @rule(kernel=st.sampled_from(reference.KERNELS), seed=SEEDS)
     def fail_now_and_then(self, kernel, seed):
         """The failure is reported, queued calls drain, and a separate send is left alone."""
         harness, rng = self.harness, self.rng
