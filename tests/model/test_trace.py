@@ -107,6 +107,7 @@ def test_mutants_are_listed(trace):
     [
         ("--kernel fast", "use one of packet, flash, stream"),
         ("--ranks 9", "--ranks"),
+        ("--ranks 8 --count 129", "holds at most 128"),
         ("--mutant publish.release", "try publish."),
         ("--mutant publish.no-store --ranks 3", "leave out the call's options"),
         ("--collective allgather --in-place", "is for an allreduce"),

@@ -18,6 +18,7 @@ from ..measure.files import check_writable, write_atomically
 
 # Enough for a few vectors, to fill the pipeline, and to lap the ring.
 _COUNTS = {"packet": 16, "flash": 512, "stream": 384}
+_MOST_TRAFFIC = 8192  # elements times ranks squared; more is slow to run, and too dense to read
 _HUNTED_SEEDS = 40
 
 
@@ -25,7 +26,7 @@ def trace(
     kernel: Annotated[str | None, Option(help="packet, flash or stream (the default).")] = None,
     collective: Annotated[str | None, Option(help=", ".join(COLLECTIVES))] = None,
     ranks: Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Default: 2.")] = None,
-    count: Annotated[int | None, Option(min=0, max=4096, help="float32 elements.")] = None,
+    count: Annotated[int | None, Option(min=0, help="float32 elements.")] = None,
     lanes: Annotated[int | None, Option(min=1, max=8, help="Default: 1.")] = None,
     in_place: Annotated[bool, Option("--in-place", help="For an allreduce.")] = False,
     seed: Annotated[int, Option(min=0, help="Picks the schedule.")] = 0,
@@ -53,7 +54,11 @@ def trace(
         collective = _one_of("--collective", collective or "allreduce", COLLECTIVES)
         if in_place and collective != "allreduce":
             raise ValueError(f"--in-place is for an allreduce; leave it out for {collective}")
-        count, world = _COUNTS[kernel] if count is None else count, ranks or 2
+        world = ranks or 2
+        most = _MOST_TRAFFIC // world**2
+        count = min(_COUNTS[kernel], most) if count is None else count
+        if count > most:
+            raise ValueError(f"--count is {count}; a picture of {world} ranks holds at most {most}")
         job = Job(kernel, count, collective, lanes or 1, tuple(range(world)) if in_place else ())
         timeline = _record(plain_scenario(world, job, finished_loads_stay=True), seed, None, True)
     elif in_place or any(given is not None for given in (kernel, collective, ranks, count, lanes)):
