@@ -1,5 +1,7 @@
 """A bad argument raises before any launch, writes nothing and leaves the Comm usable."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,23 @@ def test_bad_call_is_refused_and_counts_as_not_made(device, name):
         comm.sync()
         assert all((tensor == 1).all() for tensor in sends + recvs)
         run_case(comm, device, 100)
+
+
+def test_a_repeated_call_is_checked_afresh_where_it_differs_and_keeps_no_tensor_alive(device):
+    tensors = [ones(device, 8, 8) for _ in range(2)]
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        for _ in range(3):
+            comm.allreduce(tensors)
+        # These have the same address and size.
+        with pytest.raises(ValueError, match="contiguous"):
+            comm.allreduce([tensors[0], tensors[1].T])
+        with pytest.raises(ValueError, match="same dtype"):
+            comm.allreduce([tensors[0], tensors[1].view(torch.int32)])
+        comm.allreduce(tensors, op="max")
+        comm.sync()
+        assert all((tensor == 8).all() for tensor in tensors)
+        watcher = weakref.ref(tensors.pop())
+        assert watcher() is None
 
 
 def read_only(array):

@@ -5,7 +5,7 @@ A framework is looked for only among imported modules: its arrays cannot exist o
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -185,3 +185,30 @@ READERS = _Readers()
 
 def describe(array: Any) -> Buffer:
     return READERS[type(array)](array)
+
+
+def tensor_facts(given: Any) -> Hashable:
+    """All that reading a torch tensor, or a list of them, depends on. Raises for other arrays."""
+    return tuple(
+        [
+            (
+                tensor.data_ptr(),
+                tensor.nbytes,
+                tensor.dtype,
+                tensor.get_device(),
+                tensor.is_contiguous(),
+            )
+            for tensor in (given if type(given) is list else (given,))
+        ]
+    )
+
+
+def is_told_by_its_facts(buffer: Buffer) -> bool:
+    """Whether any tensor with the same `tensor_facts` reads as this buffer, less its `array`."""
+    torch = sys.modules.get("torch")
+    # A complex tensor may be lazily conjugated, which its facts do not show.
+    return (
+        torch is not None
+        and isinstance(buffer.array, torch.Tensor)
+        and not buffer.array.is_complex()
+    )

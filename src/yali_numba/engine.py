@@ -1,7 +1,6 @@
 """One machine's ranks at work: check a call, plan it, launch it, and report what became of it."""
 
 import atexit
-import operator
 import os
 import sys
 import threading
@@ -10,19 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import sharing
-from .arguments import check_buffers, read_arrays
+from .caller import Caller
 from .dispatch.overrides import from_arguments
 from .dispatch.plan import Plan
 from .dispatch.table import Message
-from .dtypes import Dtype, check_op, check_reducible
+from .dtypes import Dtype, check_reducible
 from .errors import CommClosed, YaliError
 from .group.base import Group, barrier
 from .kernels.variant import KERNELS, REDUCING
-from .log import logger, switched_on
+from .log import logger
 from .runtime import Launch, Launcher, Runtime
 from .startup import Options, start
 
-_MOST_LAUNCHERS = 4096
 _STOPPED = (1,)  # stands in for the board's words once they are gone
 
 # What unclosed Engines leave behind. Releasing it waits for the GPU, which the garbage collector
@@ -67,15 +65,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
-class Engine:
+class Engine(Caller):
     def __init__(self, group: Group, devices: Sequence[Any], options: Options) -> None:
         _release_orphans()
         self.group = group
-        self.ranks, self.world = group.ranks, group.world_size
-        self.runtime, self.chooser = start(group, devices, options)
+        runtime, self.chooser = start(group, devices, options)
+        super().__init__(group.ranks, group.world_size, runtime)
         self._alarm: Sequence[int] = self.runtime.board.words
-        self._launchers: dict[tuple[Any, ...], Launcher] = {}
-        self._logged: set[tuple[Any, ...]] | None = set() if switched_on("YALI_DEBUG") else None
         self._failure: YaliError | None = None
         self._lock = threading.Lock()
         self._sharing_lock = threading.RLock()
@@ -90,60 +86,13 @@ class Engine:
         """The hot path. `recv` is `send` itself when in place."""
         if self._alarm[0]:
             self.check()
-        ranks, runtime = self.ranks, self.runtime
-        sends = read_arrays("array" if collective == "broadcast" else "send", send, ranks, runtime)
-        recvs = sends if recv is send else read_arrays("recv", recv, ranks, runtime)
-        check_buffers(collective, sends, recvs, ranks, self.world, root)
-        key = (collective, sends[0].dtype, sends[0].nbytes, recvs[0].nbytes, op, root, plan)
-        try:
-            launcher = self._launchers[key]
-        except (KeyError, TypeError):
-            launcher = None
-        if launcher is None:
-            launcher = runtime.prepare(self.launch_for(*key))
-            if len(self._launchers) >= _MOST_LAUNCHERS:
-                self._launchers.clear()
-            self._launchers[key] = launcher
+        launcher, sends, recvs = self._resolve(collective, send, recv, op, root, plan)
         launcher(sends, recvs, stream)
-        if self._alarm[0] and runtime.synchronous:
+        if self._alarm[0] and self.runtime.synchronous:
             self.check()
 
-    def launch_for(
-        self,
-        collective: str,
-        dtype: Dtype,
-        send_bytes: int,
-        recv_bytes: int,
-        op: Any,
-        root: Any,
-        plan: Any,
-    ) -> Launch:
-        if collective in REDUCING:
-            check_op(op)
-        if not hasattr(root, "__index__"):
-            raise TypeError(f"root must be a rank's number, not {root!r}")
-        if not 0 <= root < self.world:
-            raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
-        message = Message(collective, dtype, max(send_bytes, recv_bytes), self.world)
-        if plan is None:
-            plan = self.plan(message)
-        elif isinstance(plan, Plan):
-            # It may come from another message or Comm, so see that it fits this one.
-            plan = self.plan(
-                message,
-                kernel=plan.kernel,
-                lanes=plan.lanes,
-                ctas_per_lane=plan.ctas_per_lane,
-                slot_bytes=plan.slot_bytes or None,
-            )
-        else:
-            raise TypeError(f"plan must come from comm.plan(...), not be a {type(plan).__name__}")
-        launch = Launch(message, op, operator.index(root), plan)
-        if self._logged is not None and (collective, dtype, plan) not in self._logged:
-            self._logged.add((collective, dtype, plan))
-            where = f"rank {', '.join(map(str, self.ranks))} of {self.world}"
-            logger.info("%s: %s over %s: %s", where, launch, self.runtime.transport, plan)
-        return launch
+    def _prepare(self, launch: Launch) -> Launcher:
+        return self.runtime.prepare(launch)
 
     def plan(self, message: Message, **overrides: object) -> Plan:
         self.check_open()
@@ -222,7 +171,7 @@ class Engine:
                 return
             self._alarm = _STOPPED
         self._finalizer.detach()
-        self._launchers.clear()
+        self._forget_calls()
         with self._sharing_lock:
             _release(self.runtime, self.group)
         board = self.runtime.board

@@ -1,7 +1,7 @@
 """What a Comm needs from the GPU runtime or the emulator."""
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
@@ -40,7 +40,16 @@ class Launch(NamedTuple):
         collective, dtype, _, world = self.message
         return Variant(self.plan.kernel, collective, dtype, self.op, world, threads).simplest()
 
-    def call(self, *, rank: int, workspaces: int, state: int, board: int, timeout_ns: int) -> Call:
+    def call(
+        self,
+        *,
+        most_blocks: Mapping[str, int],
+        rank: int,
+        workspaces: int,
+        state: int,
+        board: int,
+        timeout_ns: int,
+    ) -> Call:
         """One rank's arguments, less its arrays."""
         message, plan = self.message, self.plan
         signature = Signature(
@@ -57,6 +66,7 @@ class Launch(NamedTuple):
             root=self.root,
             slot_bytes=plan.slot_bytes,
             ring_lanes=ring_lanes(plan, message.world),
+            leaves_room=int(2 * self.blocks <= most_blocks[plan.kernel]),
             rank=rank,
             workspaces=workspaces,
             state=state,

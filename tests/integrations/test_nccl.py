@@ -98,19 +98,23 @@ class Bindings:
 def bindings(monkeypatch):
     bindings = Bindings()
     monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=bindings))
-    monkeypatch.setattr(nccl, "is_done", lambda event: True)
+    monkeypatch.setattr("yali_numba.gpu.launch.is_done", lambda event: True)
+    monkeypatch.setattr("yali_numba.gpu.launch._check_stream", lambda *arguments: None)
     return bindings
 
 
 def connect(timeout=60, share_a_gpu=False):
+    from yali_numba.gpu.launch import Queues
     from yali_numba.gpu.streams import CallOrder
 
     group = LocalGroup(2)
     gpus = [mock.Mock(current=nullcontext) for _ in range(2)]
     gpus = gpus[:1] * 2 if share_a_gpu else gpus
     orders = [mock.create_autospec(CallOrder, instance=True, gpu=gpu) for gpu in gpus]
-    queues = SimpleNamespace(orders=orders, closed=False, _settled="the last route")
-    runtime = SimpleNamespace(gpus=gpus, queues=queues, board=Board(group, timeout))
+    board = Board(group, timeout)
+    queues = Queues(group.ranks, [], board, None)
+    queues.orders, queues._settled = orders, "the last route"
+    runtime = SimpleNamespace(gpus=gpus, queues=queues, board=board)
     return nccl.Nccl(group, [WHOLE], runtime, timeout), runtime
 
 
@@ -176,7 +180,7 @@ def test_a_failed_or_stuck_set_up_is_rolled_back(bindings, hangs):
 )
 def test_a_failure_ends_nccls_waits_and_ours(bindings, monkeypatch, cause, message):
     library, runtime = connect(timeout=1 if cause == "stall" else 60)
-    monkeypatch.setattr(nccl, "is_done", lambda event: False)
+    monkeypatch.setattr("yali_numba.gpu.launch.is_done", lambda event: False)
     if cause == "error":
         bindings.status = 6
     elif cause == "abort":

@@ -32,6 +32,9 @@ _EVERYDAY = [
     *[("allreduce", "float32", "sum", world) for world in (3, 4, 8)],
     *[("allreduce", dtype, "sum", 2) for dtype in ("float16", "bfloat16", "int32")],
     ("allreduce", "float32", "max", 2),
+    ("reduce_scatter", "bfloat16", "sum", 2),
+    *[("allgather", dtype, None, 2) for dtype in ("bfloat16", "int64")],
+    *[("broadcast", dtype, None, 2) for dtype in ("int32", "int64")],
 ]
 
 

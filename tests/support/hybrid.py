@@ -7,8 +7,8 @@ import numpy as np
 
 from yali_numba.kernels.layout import TICKET
 
-from . import reference
-from .calls import Prepared
+from support import reference
+from support.calls import Prepared
 
 
 def exact_values(rng, count, dtype):

@@ -64,6 +64,7 @@ class EmulatorRuntime:
         """Queue one rank's launch without running it. `index` counts the ranks driven here."""
         rank, variant = self._group.ranks[index], launch.variant(THREADS)
         call = launch.call(
+            most_blocks=self.most_blocks,
             rank=rank,
             workspaces=self.workspaces.address,
             state=self.states[index].address,

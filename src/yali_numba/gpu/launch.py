@@ -2,8 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from ..arrays import Buffer, Stream
@@ -131,27 +131,34 @@ class Queues:
     def _launch_in_order(
         self, packed: Sequence[PackedLaunch], streams: list[Stream], label: Any
     ) -> None:
-        self._settled, self._settled_argument = None, _NOTHING
         route = self._route([handle for handle, _ in streams])
+        with self.in_order(streams) as plain:
+            profiler = self.profiler if plain else None
+            with profiler.timing(label, route.callers) if profiler else nullcontext():
+                self._launch_all(packed, route)
+        if plain and all(map(is_lasting, streams)) and self.profiler is None:
+            self._settled = route
+
+    @contextmanager
+    def in_order(self, streams: Sequence[Stream]) -> Iterator[bool]:
+        """Make what is queued on `streams` the ranks' next call. Yields False under capture."""
+        self._settled, self._settled_argument = None, _NOTHING
+        for rank, order, (handle, _) in zip(self._ranks, self.orders, streams, strict=True):
+            _check_stream(rank, order.gpu, handle)
         plain = []
         for order, stream in zip(self.orders, streams, strict=True):
             with order.gpu.current():
                 plain.append(order.before_launch(stream))
-        profiler = self.profiler if all(plain) else None
-        with profiler.timing(label, route.callers) if profiler else nullcontext():
-            self._launch_all(packed, route)
+        yield all(plain)
         for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
             if is_plain:
                 order.after_plain_launch(stream)
-        if all(plain) and all(map(is_lasting, streams)) and self.profiler is None:
-            self._settled = route
 
     def _route(self, callers: list[int]) -> Route:
         """A rank keeps the caller's stream unless it would then run in turn with another rank."""
         route = Route(callers, [], [])
         kept: dict[Gpu, list[int]] = {}
-        for rank, order, handle in zip(self._ranks, self.orders, callers, strict=True):
-            _check_stream(rank, order.gpu, handle)
+        for order, handle in zip(self.orders, callers, strict=True):
             others = kept.setdefault(order.gpu, [])
             # The legacy stream takes turns with every blocking stream, and with itself.
             if handle in others or (others and any(map(is_legacy, [handle, *others]))):
@@ -162,7 +169,7 @@ class Queues:
                 route.launch_on.append(handle)
         return route
 
-    def wait(self) -> None:
+    def wait(self, gives_up: Callable[[float], bool] = lambda seconds: False) -> None:
         """Poll rather than block in the driver, where Ctrl-C is not heard."""
         events, start = [], time.monotonic()
         with LAUNCH_LOCK:
@@ -176,7 +183,10 @@ class Queues:
                 if is_done(events[-1]):
                     events.pop()
                     continue
-            if time.monotonic() - start > _SPIN_SECONDS:
+            waited = time.monotonic() - start
+            if gives_up(waited):
+                return
+            if waited > _SPIN_SECONDS:
                 time.sleep(_NAP_SECONDS)
         if self.profiler is not None:
             with LAUNCH_LOCK:

@@ -155,6 +155,7 @@ class GpuRuntime:
         packed = []
         for index, gpu in enumerate(self.gpus):
             call = launch.call(
+                most_blocks=self.most_blocks,
                 rank=self._group.ranks[index],
                 workspaces=self._workspaces[index],
                 state=self.states[index],

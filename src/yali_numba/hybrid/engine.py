@@ -12,25 +12,23 @@ from functools import partial
 from typing import Any
 
 from .._version import __version__
-from ..arguments import check_buffers, read_arrays
 from ..arrays import CPU, Buffer
+from ..caller import Caller
 from ..dispatch.overrides import VARIABLES, from_arguments
 from ..dispatch.plan import NCCL, Plan, nccl_plan
 from ..dispatch.table import Message
-from ..dtypes import Dtype, check_op, check_reducible
+from ..dtypes import Dtype, check_reducible
 from ..engine import Engine
 from ..errors import CommClosed, YaliError
 from ..group.base import Group, agree, together
 from ..group.join import Carrier, Membership
 from ..kernels.variant import REDUCING
-from ..log import logger, switched_on
+from ..log import logger
 from ..runtime import Launch, Launcher
 from ..startup import Options, check_timeout
 from .library import Library, Step, Team
 from .routes import Routes
 from .whole_group import WholeGroup
-
-_MOST_LAUNCHERS = 4096
 
 # NCCL's watchdog keeps the engine's runtime in use, so these stay open until they are closed.
 _connected: list["Hybrid"] = []
@@ -49,7 +47,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_connected.clear)
 
 
-class Hybrid:
+class Hybrid(Caller):
     def __init__(
         self, carrier: Carrier | None, members: Membership, devices: Sequence[Any], options: Options
     ) -> None:
@@ -59,12 +57,8 @@ class Hybrid:
         self._here = next(host for host in hosts if carrier is None or carrier.rank in host)
         self._spans = len(hosts) > 1
         self._everyone: Group = group
-        self.ranks = tuple(self._here[place] for place in group.ranks)
-        self.world = sum(map(len, hosts))
-        self._whole = Team("whole", tuple(range(self.world)))
+        self._whole = Team("whole", tuple(range(sum(map(len, hosts)))))
         self._library: Library | None = None
-        self._launchers: dict[tuple[Any, ...], Launcher] = {}
-        self._logged: set[tuple[Any, ...]] | None = set() if switched_on("YALI_DEBUG") else None
         self._failure_seen = False
         self._lock = threading.RLock()
 
@@ -81,6 +75,8 @@ class Hybrid:
                 agree(self._everyone, "routes", self._settings(options))
             else:
                 start_engine()
+            ranks = tuple(self._here[place] for place in group.ranks)
+            super().__init__(ranks, len(self._whole.members), self.engine.runtime)
             self._routes = Routes(self.engine.chooser, hosts, len(self._here))
             if self._spans or self.engine.chooser.names_nccl:
                 self._connect()
@@ -112,7 +108,7 @@ class Hybrid:
     def _connect(self) -> Library:
         """Collective, the first time."""
         if self._library is None:
-            runtime: Any = self.engine.runtime
+            runtime: Any = self.runtime
             # Imported here, so that each needs only its own libraries.
             if CPU in runtime.devices:
                 from .stand_in import StandIn
@@ -145,55 +141,24 @@ class Hybrid:
         self, collective: str, send: Any, recv: Any, op: Any, root: Any, stream: Any, plan: Any
     ) -> None:
         """As `Engine.call`, with ranks and roots numbered in the whole group."""
-        ranks, runtime = self.ranks, self.engine.runtime
+        runtime = self.runtime
         with self._lock:  # Another thread's call must not come between the stages of this one.
             if runtime.board.alarmed:
                 self.check()
             self.engine.check_open()
-            name = "array" if collective == "broadcast" else "send"
-            sends = read_arrays(name, send, ranks, runtime)
-            recvs = sends if recv is send else read_arrays("recv", recv, ranks, runtime)
-            check_buffers(collective, sends, recvs, ranks, self.world, root)
-            nbytes = max(sends[0].nbytes, recvs[0].nbytes)
-            key = (collective, sends[0].dtype, nbytes, op, root, plan)
-            try:
-                launcher = self._launchers[key]
-            except (KeyError, TypeError):
-                launcher = None
-            if launcher is None:
-                message = Message(collective, sends[0].dtype, nbytes, self.world)
-                launcher = self._prepare(self._launch_for(message, op, root, plan))
-                if len(self._launchers) >= _MOST_LAUNCHERS:
-                    self._launchers.clear()
-                self._launchers[key] = launcher
+            launcher, sends, recvs = self._resolve(collective, send, recv, op, root, plan)
             launcher(sends, recvs, stream)
             if runtime.synchronous or runtime.board.alarmed:
                 self.check()
 
-    def _launch_for(self, message: Message, op: Any, root: Any, plan: Any) -> Launch:
-        if message.collective in REDUCING:
-            check_op(op)
-        if not hasattr(root, "__index__"):
-            raise TypeError(f"root must be a rank's number, not {root!r}")
-        if not 0 <= root < self.world:
-            raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
-        if plan is not None and not isinstance(plan, Plan):
-            raise TypeError(f"plan must come from comm.plan(...), not be a {type(plan).__name__}")
-        settings = ("kernel", "lanes", "ctas_per_lane", "slot_bytes") if plan else ()
-        plan = self.plan(message, **{name: getattr(plan, name) or None for name in settings})
+    def _plan_for_op(self, plan: Plan, op: str | None) -> Plan:
         if op == "avg" and self._spans and plan.kernel != NCCL:
             # Dividing at each stage would round, or truncate, twice.
-            plan = nccl_plan("avg divides once, by the whole group's size")
-        launch = Launch(message, op, int(root), plan)
-        path = (message.collective, message.dtype, plan)
-        if self._logged is not None and path not in self._logged:
-            self._logged.add(path)
-            where = f"rank {', '.join(map(str, self.ranks))} of {self.world}"
-            logger.info("%s: %s: %s", where, launch, plan)
-        return launch
+            return nccl_plan("avg divides once, by the whole group's size")
+        return plan
 
     def _prepare(self, launch: Launch) -> Launcher:
-        runtime, message = self.engine.runtime, launch.message
+        runtime, message = self.runtime, launch.message
         if launch.plan.kernel == NCCL:
             step = Step(self._whole, message.collective, launch.op, launch.root)
             return partial(self._connect().run, step)
@@ -255,7 +220,7 @@ class Hybrid:
         if self._library is not None and (failure := self._library.failure) is not None:
             self._failure_seen = True
             raise type(failure)(*failure.args)
-        if self.engine.runtime.board.alarmed:
+        if self.runtime.board.alarmed:
             self._failure_seen = True
             with self.group_numbers():
                 self.engine.check()
@@ -279,12 +244,12 @@ class Hybrid:
         finally:
             with suppress(ValueError):
                 _connected.remove(self)
-            self._launchers.clear()
+            self._forget_calls()
             self.engine.close()
 
     def _report_unseen_failure(self, library: Library) -> None:
         """In place of the engine, which knows neither NCCL's failures nor the group's numbers."""
-        board, seen = self.engine.runtime.board, self._failure_seen
+        board, seen = self.runtime.board, self._failure_seen
         try:
             self.check()
         except CommClosed:

@@ -1,7 +1,6 @@
 """NCCL, through nccl4py's bindings, which take bare addresses as our kernels do."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from ..errors import CommClosed, CommTimeout, YaliError
 from ..gpu.device import Gpu
 from ..gpu.driver import LAUNCH_LOCK
 from ..gpu.runtime import GpuRuntime
-from ..gpu.streams import is_done, read_streams
+from ..gpu.streams import read_streams
 from ..group.base import Group, gather, together
 from .library import Step, Team
 
@@ -22,8 +21,6 @@ _DTYPES = {
     "float64": "Float64", "int32": "Int32", "int64": "Int64",
 }  # fmt: skip
 _WATCH_SECONDS = 0.1
-_SPIN_SECONDS = 0.002
-_NAP_SECONDS = 0.0002
 # NCCL does not let go of a communicator while a CUDA graph that uses it lives.
 _RELEASE_SECONDS = 5.0
 
@@ -125,21 +122,12 @@ class Nccl:
                 return
             if self._ended.is_set():
                 raise CommClosed("this Comm is closed; make a new one")
-            # These calls join the order that our own launches keep across streams.
-            queues._settled = None
-            plain = []
-            for order, entry in zip(queues.orders, streams, strict=True):
-                with order.gpu.current():
-                    plain.append(order.before_launch(entry))
-            try:
-                self._enqueue_all(step, sends, recvs, handles)
-            except self._nccl.NCCLError as error:
-                self._fail(YaliError(f"NCCL refused a call ({error}); NCCL_DEBUG=WARN shows why"))
-                return
-            for order, entry, is_plain in zip(queues.orders, streams, plain, strict=True):
-                if is_plain:
-                    with order.gpu.current():
-                        order.after_plain_launch(entry)
+            with queues.in_order(streams):
+                try:
+                    self._enqueue_all(step, sends, recvs, handles)
+                except self._nccl.NCCLError as error:
+                    cause = f"NCCL refused a call ({error}); NCCL_DEBUG=WARN shows why"
+                    self._fail(YaliError(cause))
 
     def _enqueue_all(
         self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], handles: Sequence[int]
@@ -190,31 +178,23 @@ class Nccl:
                 self._end(nccl.comm_abort)
 
     def wait(self) -> None:
-        queues, events, start = self._runtime.queues, [], time.monotonic()
         try:
-            with LAUNCH_LOCK:
-                for order in () if self._ended.is_set() else queues.orders:
-                    with order.gpu.current():
-                        events.append(order.mark())
-            while events and not self._runtime.board.alarmed:
-                with LAUNCH_LOCK:  # Another thread may close the Comm, which destroys the events.
-                    if queues.closed or is_done(events[-1]):
-                        events.pop()
-                        continue
-                waited = time.monotonic() - start
-                # Our kernels' own deadline comes first, since it names the rank.
-                if waited > 1.1 * self._timeout:
-                    self._fail(
-                        CommTimeout(
-                            f"NCCL did not finish within {self._timeout:g} s; check that every "
-                            "rank is alive and makes the same calls, or pass a longer timeout"
-                        )
-                    )
-                if waited > _SPIN_SECONDS:
-                    time.sleep(_NAP_SECONDS)
+            if not self._ended.is_set():
+                self._runtime.queues.wait(self._gives_up)
         except KeyboardInterrupt:
             self._runtime.board.abort()
             raise
+
+    def _gives_up(self, waited: float) -> bool:
+        # Our kernels' own deadline comes first, since it names the rank.
+        if waited > 1.1 * self._timeout:
+            self._fail(
+                CommTimeout(
+                    f"NCCL did not finish within {self._timeout:g} s; check that every "
+                    "rank is alive and makes the same calls, or pass a longer timeout"
+                )
+            )
+        return self._runtime.board.alarmed
 
     def _end(self, ending: Callable[[Any], None]) -> None:
         """End all communicators at once: ending one waits for the kernels of the others."""

@@ -11,7 +11,7 @@ from . import ptx
 from .barrier import exit_barrier, meet_peer
 from .header import Header
 from .layout import Call
-from .lifecycle import begin_call, end_call
+from .lifecycle import admit_next_call, begin_call, end_call
 from .ptx import device
 from .reduce import reduce_tiles, set_source, set_target
 from .route import contributes, delivers, receives, share_of
@@ -25,7 +25,7 @@ def flash(variant: Variant, call: Call) -> None:
     header = meet_peer(variant, call, number, ptx.block_index() == 0)
     # The entry barrier: every rank's send is ready, and its recv is ours to write.
     ok = ptx.syncthreads_and(header.agreed)
-    ptx.admit_next_kernel(variant)
+    admit_next_call(variant, call)
     if ok:
         # All ranks read the same headers, so all take the same path.
         no_peer = ptx.thread_index() >= variant.world
@@ -40,7 +40,7 @@ def flash(variant: Variant, call: Call) -> None:
 def reduce_directly(variant: Variant, call: Call, number: int, header: Header) -> bool:
     rank = ptx.thread_index()
     whole = False
-    if variant.is_allreduce and variant.world == 2:
+    if variant.is_allreduce and call.nbytes <= variant.whole_limit:
         whole = ptx.syncthreads_and(rank >= variant.world or header.send != header.recv)
 
     share = share_of(variant, call, call.rank, whole)

@@ -25,9 +25,17 @@ def begin_call(variant: Variant, call: Call) -> int:
 
 
 @device
+def admit_next_call(variant: Variant, call: Call) -> None:
+    """Let the next launch get ready early, unless it could crowd out blocks that a peer needs."""
+    if call.leaves_room:
+        ptx.admit_next_kernel(variant)
+
+
+@device
 def end_call(variant: Variant, call: Call, number: int, ok: bool, workers: int) -> None:
     """Leave as a whole block. The first `workers` blocks of the grid share the writing of recv."""
     thread, block = ptx.thread_index(), ptx.block_index()
+    ptx.admit_next_kernel(variant)  # This thread waits for no peer any more.
     # Every thread has read the ticket by now; otherwise a late one could see the next number.
     if ptx.syncthreads_and(ok):
         if thread == 0:

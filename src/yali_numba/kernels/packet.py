@@ -14,7 +14,7 @@ from . import ptx
 from .barrier import meet_peer
 from .header import workspace_of
 from .layout import PACKET_BYTES, PACKETS, VECTOR, Call
-from .lifecycle import NO_CALL, begin_call, end_call
+from .lifecycle import NO_CALL, admit_next_call, begin_call, end_call
 from .ptx import device
 from .route import receives, share_of
 from .variant import Variant
@@ -33,6 +33,7 @@ def packet(variant: Variant, call: Call) -> None:
         # One extra block swaps headers, so that the data does not wait for them.
         ok = meet_peer(variant, call, number, True).agreed
     else:
+        admit_next_call(variant, call)  # It takes effect once the headers' block ends.
         first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
         stride = workers * variant.tile_bytes
         offset = first
@@ -43,7 +44,6 @@ def packet(variant: Variant, call: Call) -> None:
         while ok and offset < call.nbytes:
             ok = collect(variant, call, number, offset)
             offset += stride
-    ptx.admit_next_kernel(variant)
     end_call(variant, call, number, ok, workers)
 
 

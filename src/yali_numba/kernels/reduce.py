@@ -104,16 +104,18 @@ def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
     tile, thread = variant.tile_bytes, ptx.thread_index()
     done = 0
     if aligned(source | target):
-        # Both loads are issued before either store, to keep more bytes in flight.
-        while done + 2 * tile <= nbytes:
+        while done + 4 * tile <= nbytes:
+            # All four loads are issued before any store, to keep more bytes in flight.
             offset = done + thread * VECTOR
-            first, second = (
-                ptx.load_vector(source + offset),
-                ptx.load_vector(source + offset + tile),
-            )
+            first = ptx.load_vector(source + offset)
+            second = ptx.load_vector(source + offset + tile)
+            third = ptx.load_vector(source + offset + 2 * tile)
+            fourth = ptx.load_vector(source + offset + 3 * tile)
             ptx.store_vector(target + offset, first)
             ptx.store_vector(target + offset + tile, second)
-            done += 2 * tile
+            ptx.store_vector(target + offset + 2 * tile, third)
+            ptx.store_vector(target + offset + 3 * tile, fourth)
+            done += 4 * tile
         while done + tile <= nbytes:
             offset = done + thread * VECTOR
             ptx.store_vector(target + offset, ptx.load_vector(source + offset))

@@ -14,7 +14,7 @@ from numba import cuda
 from . import ptx
 from .barrier import meet_peer
 from .layout import RING_SLOTS, Call
-from .lifecycle import begin_call, end_call
+from .lifecycle import admit_next_call, begin_call, end_call
 from .ptx import device
 from .reduce import copy, reduce_tiles, set_source, set_target
 from .ring import (
@@ -46,7 +46,7 @@ def stream(variant: Variant, call: Call) -> None:
     number = begin_call(variant, call)
     # No slot is written until its receiver is in this call: the last may have had another plan.
     ok = ptx.syncthreads_and(meet_peer(variant, call, number, ptx.block_index() == 0).agreed)
-    ptx.admit_next_kernel(variant)
+    admit_next_call(variant, call)
     if ok:
         ok = run_lane(variant, call)
     end_call(variant, call, number, ok, ptx.block_count())
@@ -70,9 +70,10 @@ def run_lane(variant: Variant, call: Call) -> bool:
         if not ptx.syncthreads_and(ok):
             return False
 
-        scatter_pieces(variant, call, schedule, step)
-        reduce_tiles(variant, our_piece(variant, call, schedule, step).nbytes, 0, 1)
+        # Oldest first, so that what the last step touched is still in the cache.
         gather_pieces(variant, call, schedule, step)
+        reduce_tiles(variant, our_piece(variant, call, schedule, step).nbytes, 0, 1)
+        scatter_pieces(variant, call, schedule, step)
 
         # One thread signals for the block, so all must have filled and emptied their parts.
         ptx.syncthreads()

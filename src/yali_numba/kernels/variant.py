@@ -71,6 +71,14 @@ class Variant:
         return self.threads * VECTOR
 
     @property
+    def whole_limit(self) -> int:
+        """Up to here flash lets each rank reduce all of a message, which spares it a release.
+
+        Above 2 ranks that moves more bytes. At 2 it only reads each byte twice.
+        """
+        return self.tile_bytes * (16384 if self.world <= 2 else 64)
+
+    @property
     def packet_capacity(self) -> int:
         return packet_capacity(self.world)
 
