@@ -32,7 +32,7 @@ def _allreduce(me, comm, array, kernel="flash"):
 def _goes_direct(me, driver, comm, array):
     before = driver.hardware.foreign_reads
     _allreduce(me, comm, array)
-    return driver.hardware.foreign_reads > before
+    return any(me.allgather(driver.hardware.foreign_reads > before))  # A share may be empty.
 
 
 def gpus_are_told_apart_however_they_are_numbered(me):

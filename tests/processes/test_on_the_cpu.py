@@ -12,10 +12,10 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "world", "transport"),
     [
-        ("mpiexec", 4, "auto"),
+        ("mpiexec", 3, "auto"),
         ("torchrun", 2, "host"),
         pytest.param("mpiexec", 2, "auto", marks=slow),
-        pytest.param("mpiexec", 3, "host", marks=slow),
+        pytest.param("mpiexec", 4, "host", marks=slow),
         pytest.param("torchrun", 3, "auto", marks=slow),
         pytest.param("torchrun", 4, "auto", marks=slow),
     ],
@@ -31,7 +31,7 @@ def test_a_rank_that_dies_hangs_nobody(world, tmp_path):
     launch("bare", world, [*scenarios_in(death), direct], tmp_path).check()
 
 
-@pytest.mark.parametrize("world", [3, pytest.param(2, marks=slow), pytest.param(8, marks=slow)])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=slow), pytest.param(8, marks=slow)])
 def test_each_process_drives_a_gpu_of_its_own(world, tmp_path):
     pytest.importorskip("cuda.bindings")
     from processes import separate_gpus
