@@ -9,6 +9,7 @@ from yali_numba.kernels.variant import COLLECTIVES, KERNELS
 
 CALLS = [
     *[(2, "allreduce", in_place) for in_place in ((), (0,), (0, 1))],
+    (3, "allreduce", (1,)),
     *[(3, collective, ()) for collective in COLLECTIVES],
 ]
 
@@ -41,7 +42,7 @@ def test_only_a_flash_that_just_reads_its_peers_needs_loads_to_stay(
     world, collective, in_place, kernel, transport
 ):
     job = Job(kernel, 12 if kernel == "packet" else 72, collective, in_place=in_place)
-    only_reads = collective == "reduce_scatter" or (world == 2 and not in_place)
+    only_reads = collective == "reduce_scatter" or (collective == "allreduce" and not in_place)
     needs = kernel == "flash" and transport == "peer" and only_reads
     found = races(world, [job], transport, Assumptions(finished_loads_stay=False))
     assert found == ({("array", "kernel reads", "caller writes")} if needs else set())

@@ -20,6 +20,9 @@ def soak_on_cpu():
     return lambda: script["soak"](script["Machine"]("cpu"), "peer", 2, calls=30, seed=0)
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param(0, marks=pytest.mark.gpu)]
+)
 def test_a_short_soak_passes(device):
     calls = 60 if device == "cpu" else 30_000
     command = [sys.executable, SCRIPT, "--device", str(device), "--calls", str(calls)]
