@@ -86,10 +86,9 @@ def test_the_other_collectives_assemble(kernel, collective, dtype, op, world, ar
 def test_ring_counters_are_system_scope_release_and_acquire(arch):
     variant = Variant("stream", "allreduce", as_dtype("fp32"), "sum", 2, block_threads("stream", 2))
     ptx = compiler.compile_ptx(variant, arch)
-    # Alarms and reports store the constant 1 and poll after reading the clock. Counters do neither.
-    ones = set(re.findall(r"mov\.[ub]64\s+(%rd\d+), 1;", ptx))
-    releases = re.findall(r"st\.release\.sys\.global\.u64 \[%rd\d+\], (%rd\d+);", ptx)
-    assert len([value for value in releases if value not in ones]) >= 2
+    # Only the counters are released as a pair. Each wait reads the clock beside the alarm, which
+    # is an acquire too, so the acquires beyond those are the waits for a slot and for credit.
+    assert "st.release.sys.global.v2.u64" in ptx
     assert ptx.count("ld.acquire.sys.global.u64") >= ptx.count("%globaltimer") + 2
     assert not re.search(r"\.(acquire|release)\.(gpu|cta)", ptx)
 

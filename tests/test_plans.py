@@ -75,10 +75,12 @@ def test_ctas_give_way_before_lanes():
     assert [fitted(2048), fitted(132), fitted(40)] == [(64, 32), (64, 2), (40, 1)]
 
 
-def test_slots_give_way_down_to_16_kib_before_lanes():
+def test_slots_give_way_before_lanes():
     two, eight = (chooser().choose(message(GiB, world=world), {}) for world in (2, 8))
-    assert (two.lanes, two.slot_bytes) == (128, 64 * KiB)
-    assert (eight.lanes, eight.slot_bytes) == (109, 16 * KiB)
+    assert (two.lanes, two.slot_bytes) == (128, 128 * KiB)
+    assert (eight.lanes, eight.slot_bytes) == (128, 16 * KiB)
+    pinned = chooser().choose(message(GiB, world=8), from_arguments(slot_bytes="64K"))
+    assert (pinned.lanes, pinned.slot_bytes) == (54, 64 * KiB)
     assert "cut to fit from 128 lanes x 1 CTA, 1 MiB slots" in two.reason
 
 
@@ -111,7 +113,7 @@ def test_a_rank_needs_at_most_64_mib():
 
 
 def test_the_largest_signature_fits_a_header_word():
-    largest = Signature("broadcast", "float8_e5m2", "avg", 7, "stream", 128, 1024, 12 * MiB)
+    largest = Signature("broadcast", "float8_e5m2", "avg", 7, "stream", 128, 1024, 24 * MiB)
     assert largest.pack() < 2**56
     assert Signature.unpack(largest.pack()) == largest
 

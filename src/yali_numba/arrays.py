@@ -187,28 +187,21 @@ def describe(array: Any) -> Buffer:
     return READERS[type(array)](array)
 
 
-def tensor_facts(given: Any) -> Hashable:
-    """All that reading a torch tensor, or a list of them, depends on. Raises for other arrays."""
-    return tuple(
-        [
-            (
-                tensor.data_ptr(),
-                tensor.nbytes,
-                tensor.dtype,
-                tensor.get_device(),
-                tensor.is_contiguous(),
-            )
-            for tensor in (given if type(given) is list else (given,))
-        ]
-    )
+def tensor_facts(send: Any, recv: Any) -> Hashable:
+    """All that reading these torch tensors, bare or in lists, depends on. Other arrays raise."""
+    if type(send) is list and type(recv) is list:
+        facts, tensors = [len(send)], send if recv is send else send + recv
+    else:
+        facts, tensors = [1], [send] if recv is send else [send, recv]
+    for one in tensors:
+        facts += one.data_ptr(), one.nbytes, one.dtype, one.get_device(), one.is_contiguous()
+    return tuple(facts)
 
 
-def is_told_by_its_facts(buffer: Buffer) -> bool:
-    """Whether any tensor with the same `tensor_facts` reads as this buffer, less its `array`."""
+def told_by_their_facts(buffers: Sequence[Buffer]) -> bool:
+    """Whether any tensors with the same `tensor_facts` read as these buffers, less the arrays."""
     torch = sys.modules.get("torch")
     # A complex tensor may be lazily conjugated, which its facts do not show.
-    return (
-        torch is not None
-        and isinstance(buffer.array, torch.Tensor)
-        and not buffer.array.is_complex()
-    )
+    if torch is None or "complex" in buffers[0].dtype.name:
+        return False
+    return all(torch.Tensor in type(buffer.array).__mro__ for buffer in buffers)

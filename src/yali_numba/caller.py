@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .arguments import check_buffers, read_arrays
-from .arrays import Buffer, is_told_by_its_facts, tensor_facts
+from .arrays import Buffer, tensor_facts, told_by_their_facts
 from .dispatch.plan import Plan
 from .dispatch.table import Message
 from .dtypes import Dtype, check_op
@@ -41,8 +41,7 @@ class Caller(ABC):
         """Raises for any bad argument but the stream. `recv` is `send` itself when in place."""
         facts: Hashable
         try:
-            recv_facts = recv is send or tensor_facts(recv)
-            facts = (collective, op, root, plan, tensor_facts(send), recv_facts)
+            facts = (collective, op, root, plan, recv is send, tensor_facts(send, recv))
             if resolved := self._checked.get(facts):
                 return resolved
         except (AttributeError, RuntimeError, TypeError):
@@ -61,8 +60,8 @@ class Caller(ABC):
             launcher = self._prepare(self.launch_for(*key))
             _remember(self._launchers, key, launcher)
 
-        if facts is not None and all(map(is_told_by_its_facts, (*sends, *recvs))):
-            for buffer in (*sends, *recvs):
+        if facts is not None and told_by_their_facts(sends + recvs):
+            for buffer in sends + recvs:
                 buffer.array = None  # Remembering a tensor must not keep it alive.
             _remember(self._checked, facts, (launcher, sends, recvs))
         return launcher, sends, recvs

@@ -239,7 +239,7 @@ def test_an_asynchronous_copy_is_not_there_until_its_group_is_waited_for(commits
     def program(m, ptx):
         def thread():
             m.write_x()
-            ptx.copy_async(None, 0, m.x)
+            ptx.copy_async(None, 0, m.x, False)
             for _ in range(commits):
                 ptx.commit_copies(None)
             ptx.wait_for_copies(None, pending)
@@ -286,7 +286,7 @@ def test_only_loads_finished_before_a_barrier_are_assumed_to_stay(assumed, steps
         do = {
             "load": lambda: ptx.load_vector(m.x),
             "store": m.write_x,
-            "copy": lambda: (ptx.copy_async(None, 0, m.x), ptx.commit_copies(None)),
+            "copy": lambda: (ptx.copy_async(None, 0, m.x, False), ptx.commit_copies(None)),
             "wait": lambda: ptx.wait_for_copies(None, 0),
             "barrier": ptx.syncthreads,
             "flag": lambda: ptx.store(m.y, 1, "relaxed", "sys"),

@@ -7,9 +7,6 @@ import pytest
 from yali_numba.emulator.checker.mutants import all_mutants
 from yali_numba.emulator.checker.scenarios import SCENARIOS, hunt
 
-# These words are only ever shared across the end of a kernel, or within a block, so any scope will
-# do. They are atomic because the kernels have no plain access to one word.
-EQUIVALENT = {"address_for.gpu-to-cta", "load_origin.gpu-to-cta", "store_origin.gpu-to-cta"}
 SEEDS = range(60)
 
 
@@ -19,19 +16,13 @@ def test_the_shipped_kernels_pass(scenario):
         scenario.play(scenario.harness(seed))
 
 
-@pytest.mark.parametrize("name", sorted(all_mutants().keys() - EQUIVALENT))
+@pytest.mark.parametrize("name", sorted(all_mutants()))
 def test_mutant_is_caught(name):
     mutant = all_mutants()[name]
     found = hunt(mutant, SEEDS)
     assert found, f"nothing needs this, so remove it or add a scenario that does: {mutant}"
     scenario, fault = found
     assert scenario.fault(scenario.harness(fault.seed)) is None, "it is not the mutant's fault"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(EQUIVALENT))
-def test_equivalent_mutant_is_not_caught(name):
-    assert hunt(all_mutants()[name], range(5)) is None
 
 
 def test_a_race_names_both_threads_and_lines_and_its_seed_replays_it():

@@ -54,8 +54,8 @@ def test_an_arrow_leads_from_each_publish_to_a_wait_on_the_other_rank(events):
     found = events("--count", "384")
     starts, ends = ({e["id"]: e for e in found if e["ph"] == phase} for phase in "sf")
     names = Counter(start["name"] for start in starts.values())
-    # Each rank fills six slots of 256 bytes, and so uses two of its four a second time.
-    assert names == {"post the header": 2, "publish a slot": 12, "return credit": 4}
+    # Each rank fills six slots of 256 bytes, and all but the first two wait for a credit.
+    assert names == {"post the header": 2, "publish a slot": 12, "return credit": 8}
     for number, start in starts.items():
         end = ends[number]
         assert start["ts"] < end["ts"] and start["pid"] != end["pid"]
@@ -88,7 +88,7 @@ def test_the_picture_has_a_row_for_each_rank_and_lane_and_its_seed_repeats_it(tr
         ("wait_for_header.acquire-to-relaxed", "the caller's own kernel"),
         ("raise_alarm.sys-to-gpu", "the board are unordered"),
         ("reduce_vectors.no-wait_for_copies", "has not waited for its copy"),
-        ("publish.no-store", "every thread waits"),
+        ("publish.no-store_pair", "every thread waits"),
     ],
 )
 def test_a_mutants_fault_is_explained_in_words_and_in_the_picture(trace, tmp_path, mutant, told):
@@ -109,7 +109,7 @@ def test_mutants_are_listed(trace):
         ("--ranks 9", "--ranks"),
         ("--ranks 8 --count 129", "holds at most 128"),
         ("--mutant publish.release", "try publish."),
-        ("--mutant publish.no-store --ranks 3", "leave out the call's options"),
+        ("--mutant publish.no-store_pair --ranks 3", "leave out the call's options"),
         ("--collective allgather --in-place", "is for an allreduce"),
         ("--json nowhere/trace.json", "its folder does not exist"),
         ("--json trace.svg", "the same file"),

@@ -89,6 +89,9 @@ class Primitives:
         WORDS[address >> 3] = vector[0] & WORD_MASK
         WORDS[(address >> 3) + 1] = vector[1] & WORD_MASK
 
+    def store_result(self, address: int, vector: Pair, evict_first: bool) -> None:
+        self.store_vector(address, vector)
+
     def gather(self, variant: Variant, address: int, stride: int, room: int) -> Pair:
         self._scheduler.step()
         size = variant.itemsize
@@ -112,7 +115,7 @@ class Primitives:
     def load_shared_vector(self, offset: int) -> Pair:
         return PAIR.unpack_from(self._scheduler.thread.block.shared, offset)
 
-    def copy_async(self, variant: Variant, offset: int, address: int) -> None:
+    def copy_async(self, variant: Variant, offset: int, address: int, evict_first: bool) -> None:
         self._scheduler.thread.copy_groups[-1].append((offset, address))
 
     def commit_copies(self, variant: Variant) -> None:

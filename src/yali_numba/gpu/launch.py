@@ -4,6 +4,7 @@ import ctypes
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..arrays import Buffer, Stream
@@ -88,32 +89,40 @@ class Queues:
         with LAUNCH_LOCK:
             if self.closed:
                 raise CommClosed("this Comm is closed; make a new one")
-            for one, send, recv in zip(packed, sends, recvs):  # noqa: B905 - strict= costs 0.2 us
-                words = one.words
-                words[0], words[1] = send.address, recv.address
-                if region_of is not None:
-                    words[2], words[3] = region_of(send), region_of(recv)
             route = self._settled
-            if route is not None and type(stream) is list and stream == self._settled_argument:
-                self._launch_all(packed, route)
-                return
-            streams = read_streams(stream, sends, self._ranks)
-            if route is not None and [entry[0] for entry in streams] == route.callers:
-                self._launch_all(packed, route)
-                return
-            self._launch_in_order(packed, streams, label)
-            if type(stream) is list and not any(entry is None for entry in stream):
-                self._settled_argument = stream.copy()
+            if route is None or type(stream) is not list or stream != self._settled_argument:
+                streams = read_streams(stream, sends, self._ranks)
+                if route is None or [entry[0] for entry in streams] != route.callers:
+                    launch_all = partial(self._launch_all, packed, region_of, sends, recvs)
+                    self._launch_in_order(launch_all, streams, label)
+                    if type(stream) is list and not any(entry is None for entry in stream):
+                        self._settled_argument = stream.copy()
+                    return
+            self._launch_all(packed, region_of, sends, recvs, route)
 
-    def _launch_all(self, packed: Sequence[PackedLaunch], route: Route) -> None:
-        for order, caller in route.forks:
+    def _launch_all(
+        self,
+        packed: Sequence[PackedLaunch],
+        region_of: Callable[[Buffer], int] | None,
+        sends: Sequence[Buffer],
+        recvs: Sequence[Buffer],
+        route: Route,
+    ) -> None:
+        _, launch_on, forks = route
+        for order, caller in forks:
             order.fork(caller)
         callers = current = int(cu.cuCtxGetCurrent()[1])
         try:
-            for one, handle in zip(packed, route.launch_on):  # noqa: B905
+            # Not strict, which would cost 0.2 us.
+            for one, send, recv, handle in zip(packed, sends, recvs, launch_on):  # noqa: B905
+                words = one.words
+                words[0] = send.address
+                words[1] = recv.address
                 if one.context != current:
                     current = one.context
                     checked(cu.cuCtxSetCurrent(current))
+                if region_of is not None:
+                    words[2], words[3] = region_of(send), region_of(recv)
                 if one.stream != handle:
                     one.config.hStream = one.stream = handle
                 returned = cu.cuLaunchKernelEx(one.config, one.function, one.parameters, 0)
@@ -125,17 +134,17 @@ class Queues:
         finally:
             if current != callers:
                 cu.cuCtxSetCurrent(callers)
-            for order, caller in route.forks:
+            for order, caller in forks:
                 order.join(caller)
 
     def _launch_in_order(
-        self, packed: Sequence[PackedLaunch], streams: list[Stream], label: Any
+        self, launch_all: Callable[[Route], None], streams: list[Stream], label: Any
     ) -> None:
         route = self._route([handle for handle, _ in streams])
         with self.in_order(streams) as plain:
             profiler = self.profiler if plain else None
             with profiler.timing(label, route.callers) if profiler else nullcontext():
-                self._launch_all(packed, route)
+                launch_all(route)
         if plain and all(map(is_lasting, streams)) and self.profiler is None:
             self._settled = route
 

@@ -1,8 +1,9 @@
 """flash: each block reads the peers' arrays where they are, between two barriers.
 
 Each rank reduces its share and writes it to every rank, which is safe in place because nobody else
-touches that share. Two ranks out of place skip the writes: each reduces the whole message for
-itself. Tiles are dealt to the blocks in turn, so ranks read the same lines at about the same time.
+touches that share. Out of place, a short message skips those writes and their release: each rank
+reduces all of it for itself. Where a peer's array cannot be addressed, the blocks run stream's
+rings instead. Tiles are dealt to the blocks in turn, so all ranks move through memory together.
 """
 
 from numba import cuda
@@ -52,7 +53,7 @@ def reduce_directly(variant: Variant, call: Call, number: int, header: Header) -
     # Every thread needs the addresses that the first few have just stored.
     ptx.syncthreads()
 
-    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count())
+    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count(), evict_first=False)
 
     # Nobody gives its arrays back to the caller while a peer still reads or writes them.
     return exit_barrier(variant, call, number, delivers(variant, whole))

@@ -64,7 +64,7 @@ def address_for(call: Call, peer: int, address: int, region: int) -> int:
     if region == EVERYWHERE:
         return address
     shift = call.state + REGION_SHIFTS + (region * MAX_RANKS + peer) * WORD
-    return (address + ptx.load(shift, "relaxed", "gpu")) & VALUE_MASK
+    return (address + ptx.load(shift, "relaxed", "cta")) & VALUE_MASK
 
 
 @device

@@ -15,6 +15,7 @@ MAX_BLOCKS = 1024
 WORD = 8
 VECTOR = 16
 LINE = 128
+WARP = 32
 
 
 class Call(NamedTuple):
@@ -46,15 +47,15 @@ HEADERS = 0  # [call parity][sender]
 HEADER_BYTES = 4 * WORD
 
 EXIT_FLAGS = 4 * KiB  # [block][sender]
-SEQUENCES = EXIT_FLAGS + MAX_BLOCKS * LINE  # [lane][sender]: slots that the sender has filled
-CREDITS = SEQUENCES + MAX_LANES * LINE  # [lane][receiver]: slots that the receiver has emptied
+COUNTERS = EXIT_FLAGS + MAX_BLOCKS * LINE  # [lane][writer]: a ring's sequence, and a credit
 
 PACKETS = 2 * MiB  # [call parity][sender][half of a vector][vector]
 PACKET_BYTES = 8 * MiB
 
 RINGS = PACKETS + PACKET_BYTES  # [lane][sender, less the owner][slot]
 RING_BYTES = 48 * MiB
-RING_SLOTS = 4  # a power of two
+# A power of two. Lanes that exchange data keep in step, so more would only crowd the cache.
+RING_SLOTS = 2
 SLOT_UNIT = 256
 
 WORKSPACE_BYTES = RINGS + RING_BYTES

@@ -125,6 +125,14 @@ def _asm(builder: Any, text: str, outputs: list[Any], *inputs: Any, pure: bool =
     return [builder.extract_value(made, i) for i in range(len(outputs))] if outputs[1:] else made
 
 
+def _either(builder: Any, flag: Any, if_set: str, if_clear: str, *inputs: Any) -> None:
+    """One of two statements. A flag that is constant leaves no branch behind."""
+    with builder.if_else(builder.icmp_signed("!=", flag, I64(0))) as branches:
+        for branch, text in zip(branches, (if_set, if_clear), strict=True):
+            with branch:
+                _asm(builder, text, [], *inputs)
+
+
 # Threads and time.
 
 
@@ -231,6 +239,13 @@ def store_vector(builder: Any, address: Any, vector: Any) -> None:
     _asm(builder, "st.global.v2.u64 [$0], {$1, $2};", [], address, *vector)
 
 
+@_primitive(types.void)
+def store_result(builder: Any, address: Any, vector: Any, evict_first: Any) -> None:
+    """`store_vector`, with a hint for the cache that changes only its speed."""
+    hinted, plain = (f"st.global{hint}.v2.u64 [$0], {{$1, $2}};" for hint in (".cs", ""))
+    _either(builder, evict_first, hinted, plain, address, *vector)
+
+
 def _element_accesses(builder: Any, of: VariantType, stride: Any, room: Any) -> Iterator[Any]:
     """For each element of a vector: a test that it lies within `room`, and the operands for it.
 
@@ -297,12 +312,15 @@ def load_shared_vector(builder: Any, offset: Any) -> Any:
 
 
 @_primitive(types.void)
-def copy_async(builder: Any, of: VariantType, offset: Any, address: Any) -> None:
+def copy_async(builder: Any, of: VariantType, offset: Any, address: Any, evict_first: Any) -> None:
     """Start copying a vector to shared memory. It is not there until its group is waited for."""
-    text = "cp.async.cg.shared.global [$0], [$1], 16;"
+    plain = "cp.async.cg.shared.global [$0], [$1], 16;"
+    hinted = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+    hinted += "cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, policy; }"
     if of.arch < 80:
-        text = "{ .reg .u64 a, b; ld.global.v2.u64 {a, b}, [$1]; st.shared.v2.u64 [$0], {a, b}; }"
-    _asm(builder, text, [], _shared(builder, offset), address)
+        plain = "{ .reg .u64 a, b; ld.global.v2.u64 {a, b}, [$1]; st.shared.v2.u64 [$0], {a, b}; }"
+        hinted = plain
+    _either(builder, evict_first, hinted, plain, _shared(builder, offset), address)
 
 
 @_primitive(types.void)

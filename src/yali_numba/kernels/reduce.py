@@ -1,12 +1,12 @@
 """Moving data with a whole block: reduce several sources into several targets, or copy.
 
 Work is cut into tiles of one vector per thread. Where every address is 16-byte aligned, a thread's
-vector is 16 adjacent bytes. Elsewhere it is one element from each row of the tile, so that a warp
+vector is 16 adjacent bytes. Elsewhere it is one element from each of several rows, so that a warp
 still touches adjacent addresses. The op works element by element, so both cuts give the same bits.
 """
 
 from . import ptx
-from .layout import SOURCES, STAGES, STAGING, TARGETS, VECTOR, WORD
+from .layout import SOURCES, STAGES, STAGING, TARGETS, VECTOR, WARP, WORD
 from .ptx import device
 from .variant import Variant
 from .vectors import aligned
@@ -25,8 +25,11 @@ def set_target(rank: int, address: int) -> None:
 
 
 @device
-def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int) -> None:
-    """Reduce tiles first, first + step, ... of the sources, in rank order, into every target."""
+def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int, evict_first: bool) -> None:
+    """Reduce tiles first, first + step, ... of the sources, in rank order, into every target.
+
+    With `evict_first` the cache lets this data go before any other, which keeps the rings in it.
+    """
     addresses = 0
     for source in range(variant.sources):
         addresses |= ptx.load_shared(SOURCES + source * WORD)
@@ -35,7 +38,7 @@ def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int) -> None:
 
     start, stride = first * variant.tile_bytes, step * variant.tile_bytes
     body = nbytes & -VECTOR if aligned(addresses) else 0
-    reduce_vectors(variant, start + ptx.thread_index() * VECTOR, body, stride)
+    reduce_vectors(variant, start + ptx.thread_index() * VECTOR, body, stride, evict_first)
     if body < nbytes:
         reduce_elements(variant, body + start, nbytes, stride)
 
@@ -48,19 +51,19 @@ def staged(variant: Variant, stage: int, source: int) -> int:
 
 
 @device
-def prefetch(variant: Variant, stage: int, offset: int, end: int) -> None:
+def prefetch(variant: Variant, stage: int, offset: int, end: int, evict_first: bool) -> None:
     if offset < end:
         for source in range(variant.sources):
             address = ptx.load_shared(SOURCES + source * WORD) + offset
-            ptx.copy_async(variant, staged(variant, stage, source), address)
+            ptx.copy_async(variant, staged(variant, stage, source), address, evict_first)
     ptx.commit_copies(variant)
 
 
 @device
-def reduce_vectors(variant: Variant, offset: int, end: int, stride: int) -> None:
+def reduce_vectors(variant: Variant, offset: int, end: int, stride: int, evict_first: bool) -> None:
     """The pipeline: while one stage is reduced, the next ones are on their way."""
     for stage in range(STAGES):
-        prefetch(variant, stage, offset + stage * stride, end)
+        prefetch(variant, stage, offset + stage * stride, end, evict_first)
     stage = 0
     while offset < end:
         ptx.wait_for_copies(variant, STAGES - 1)
@@ -72,16 +75,23 @@ def reduce_vectors(variant: Variant, offset: int, end: int, stride: int) -> None
         for rank in range(variant.world):
             target = ptx.load_shared(TARGETS + rank * WORD)
             if target != 0:
-                ptx.store_vector(target + offset, result)
-        prefetch(variant, stage, offset + STAGES * stride, end)
+                ptx.store_result(target + offset, result, evict_first)
+        prefetch(variant, stage, offset + STAGES * stride, end, evict_first)
         stage = stage + 1 if stage + 1 < STAGES else 0
         offset += stride
 
 
 @device
+def first_element(variant: Variant) -> int:
+    """A warp covers the bytes that it would with vectors. Warps drift apart, and if two shared a
+    line, each would fetch it from memory."""
+    place = ptx.thread_index() & (WARP - 1)
+    return (ptx.thread_index() - place) * VECTOR + place * variant.itemsize
+
+
+@device
 def reduce_elements(variant: Variant, start: int, end: int, stride: int) -> None:
-    row = variant.threads * variant.itemsize
-    offset = start + ptx.thread_index() * variant.itemsize
+    row, offset = variant.row_bytes, start + first_element(variant)
     while offset < end:
         room = end - offset
         vector = ptx.gather(variant, ptx.load_shared(SOURCES) + offset, row, room)
@@ -120,8 +130,7 @@ def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
             offset = done + thread * VECTOR
             ptx.store_vector(target + offset, ptx.load_vector(source + offset))
             done += tile
-    row = variant.threads * variant.itemsize
-    offset = done + thread * variant.itemsize
+    row, offset = variant.row_bytes, done + first_element(variant)
     while offset < nbytes:
         vector = ptx.gather(variant, source + offset, row, nbytes - offset)
         ptx.scatter(variant, target + offset, row, nbytes - offset, vector)

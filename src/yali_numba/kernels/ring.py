@@ -1,8 +1,8 @@
 """Rings: a one-way channel of RING_SLOTS slots for each lane and ordered pair of ranks.
 
 A ring lies in its receiver's workspace. The sender counts the slots that it has filled in a
-sequence counter beside the ring; the receiver counts those that it has emptied in a gating counter,
-the credit, in the sender's workspace. So each counter has one writer, and is polled where it lives.
+sequence counter; the receiver counts those that it has emptied in a gating counter, the credit.
+Each counter has one writer, and lies in the workspace of the rank that polls it.
 
 A lane is one block. Its counters never go back: each call counts on from the lane's `origin`, which
 is the same on all ranks, so nothing that an earlier call or plan left behind can end a wait.
@@ -10,23 +10,25 @@ is the same on all ranks, so nothing that an earlier call or plan left behind ca
 
 from . import ptx
 from .header import workspace_of
-from .layout import CREDITS, LANE_ORIGINS, LINE, RING_SLOTS, RINGS, SEQUENCES, WORD, Call
+from .layout import COUNTERS, LANE_ORIGINS, LINE, RING_SLOTS, RINGS, VECTOR, WORD, Call
 from .ptx import device
 from .route import receives
 from .variant import Variant
 from .wait import wait_for_counter
 
+SEQUENCE = 0
+CREDIT = WORD
+
 
 @device
 def load_origin(call: Call) -> int:
-    origin: int = ptx.load(call.state + LANE_ORIGINS + ptx.block_index() * WORD, "relaxed", "gpu")
-    return origin
+    return ptx.load(call.state + LANE_ORIGINS + ptx.block_index() * WORD, "relaxed", "cta")
 
 
 @device
 def store_origin(call: Call, origin: int) -> None:
     if ptx.thread_index() == 0:
-        ptx.store(call.state + LANE_ORIGINS + ptx.block_index() * WORD, origin, "relaxed", "gpu")
+        ptx.store(call.state + LANE_ORIGINS + ptx.block_index() * WORD, origin, "relaxed", "cta")
 
 
 @device
@@ -37,54 +39,42 @@ def slot_address(variant: Variant, call: Call, sender: int, receiver: int, slot:
 
 
 @device
-def counter(call: Call, kind: int, writer: int, reader: int) -> int:
-    return workspace_of(call, reader) + kind + ptx.block_index() * LINE + writer * WORD
+def counters(call: Call, writer: int, reader: int) -> int:
+    """The writer's sequence for its ring to the reader, and then its credit for the ring back."""
+    return workspace_of(call, reader) + COUNTERS + ptx.block_index() * LINE + writer * VECTOR
 
 
 @device
-def linked(variant: Variant, call: Call, sender: int, receiver: int) -> bool:
-    """Whether this call uses the ring from one rank to another."""
-    in_group = sender < variant.world and receiver < variant.world
-    return in_group and sender != receiver and receives(variant, call, receiver)
-
-
-@device
-def credit_peer(variant: Variant) -> int:
-    """The block's last threads see to credits and its first to slots, in warps of their own."""
-    return variant.threads - 1 - ptx.thread_index()
+def is_peer(variant: Variant, call: Call, rank: int) -> bool:
+    return rank < variant.world and rank != call.rank
 
 
 @device
 def wait_for_credit(variant: Variant, call: Call, origin: int, slot: int) -> bool:
     """Until our receivers have emptied this slot. All are empty once the headers have matched."""
-    peer = credit_peer(variant)
-    if slot < RING_SLOTS or not linked(variant, call, call.rank, peer):
+    # The block's last threads do this while its first, in another warp, wait for slots.
+    peer = variant.threads - 1 - ptx.thread_index()
+    if slot < RING_SLOTS or not (is_peer(variant, call, peer) and receives(variant, call, peer)):
         return True
-    credit = counter(call, CREDITS, peer, call.rank)
+    credit = counters(call, peer, call.rank) + CREDIT
     return wait_for_counter(call, peer, credit, origin + slot - RING_SLOTS + 1)
-
-
-@device
-def publish(variant: Variant, call: Call, origin: int, slot: int) -> None:
-    """Hand over a slot that the block filled before its last barrier."""
-    peer = ptx.thread_index()
-    if linked(variant, call, call.rank, peer):
-        ptx.store(counter(call, SEQUENCES, call.rank, peer), origin + slot + 1, "release", "sys")
 
 
 @device
 def wait_for_slot(variant: Variant, call: Call, origin: int, slot: int) -> bool:
     """Until our senders have published this slot."""
     peer = ptx.thread_index()
-    if not linked(variant, call, peer, call.rank):
+    if not (is_peer(variant, call, peer) and receives(variant, call, call.rank)):
         return True
-    sequence = counter(call, SEQUENCES, peer, call.rank)
+    sequence = counters(call, peer, call.rank) + SEQUENCE
     return wait_for_counter(call, peer, sequence, origin + slot + 1)
 
 
 @device
-def return_credit(variant: Variant, call: Call, origin: int, slot: int) -> None:
-    """Hand back a slot that the block read before its last barrier."""
-    peer = credit_peer(variant)
-    if linked(variant, call, peer, call.rank):
-        ptx.store(counter(call, CREDITS, call.rank, peer), origin + slot + 1, "release", "sys")
+def publish(variant: Variant, call: Call, origin: int, filled: int, emptied: int) -> None:
+    """Tell each peer how many slots the block had filled and emptied at its last barrier."""
+    peer = ptx.thread_index()
+    if is_peer(variant, call, peer):
+        # A release is slow, so one serves both counters.
+        both = origin + filled, origin + emptied
+        ptx.store_pair(counters(call, call.rank, peer), both, "release", "sys")

@@ -13,14 +13,13 @@ from numba import cuda
 
 from . import ptx
 from .barrier import meet_peer
-from .layout import RING_SLOTS, Call
+from .layout import Call
 from .lifecycle import admit_next_call, begin_call, end_call
 from .ptx import device
 from .reduce import copy, reduce_tiles, set_source, set_target
 from .ring import (
     load_origin,
     publish,
-    return_credit,
     slot_address,
     store_origin,
     wait_for_credit,
@@ -28,9 +27,6 @@ from .ring import (
 )
 from .route import Share, contributes, delivers, next_rank, receives, share_of
 from .variant import Variant
-
-# Steps between filling a slot and emptying it.
-LAG = 1
 
 
 class Schedule(NamedTuple):
@@ -58,30 +54,29 @@ def run_lane(variant: Variant, call: Call) -> bool:
     schedule = make_schedule(variant, call)
     if schedule.slots == 0:
         return True
-    origin, step = load_origin(call), 0
-    while step < schedule.slots + LAG:
+    origin = load_origin(call)
+    # Each step empties the slots of the step before, and fills its own.
+    for step in range(schedule.slots + 1):
         call = ptx.reread(call)
-        filled, emptied = step, step - LAG
+        fills = step < schedule.slots
         # Without the credit we would overwrite a slot that its receiver is still reading.
-        ok = filled >= schedule.slots or wait_for_credit(variant, call, origin, filled)
+        ok = not fills or wait_for_credit(variant, call, origin, step)
         # Acquire pairs with the sender's publish; the barrier passes its payload on to the block.
-        ok = ok and (emptied < 0 or wait_for_slot(variant, call, origin, emptied))
+        ok = ok and (step == 0 or wait_for_slot(variant, call, origin, step - 1))
         aim_reduction(variant, call, schedule, step)
         if not ptx.syncthreads_and(ok):
             return False
 
         # Oldest first, so that what the last step touched is still in the cache.
         gather_pieces(variant, call, schedule, step)
-        reduce_tiles(variant, our_piece(variant, call, schedule, step).nbytes, 0, 1)
+        ours = our_piece(variant, call, schedule, step)
+        reduce_tiles(variant, ours.nbytes, first=0, step=1, evict_first=True)
         scatter_pieces(variant, call, schedule, step)
 
-        # One thread signals for the block, so all must have filled and emptied their parts.
+        # One thread speaks for the block, so all must have filled and emptied their parts.
         ptx.syncthreads()
-        if filled < schedule.slots:
-            publish(variant, call, origin, filled)
-        if 0 <= emptied < schedule.slots - RING_SLOTS:  # The last few are not filled again.
-            return_credit(variant, call, origin, emptied)
-        step += 1
+        if fills:
+            publish(variant, call, origin, step + 1, step)
     store_origin(call, origin + schedule.slots)
     return True
 
@@ -95,8 +90,8 @@ def make_schedule(variant: Variant, call: Call) -> Schedule:
     left = share_of(variant, call, 0, whole).nbytes - ptx.block_index() * piece_bytes
     slots = 0
     if left > 0 and ptx.block_index() < call.ring_lanes:
-        slots = (left - 1) // (call.ring_lanes * piece_bytes) + 1 + (LAG if two_hops else 0)
-    reduce_lag = 0 if variant.is_allgather else LAG
+        slots = (left - 1) // (call.ring_lanes * piece_bytes) + (2 if two_hops else 1)
+    reduce_lag = 0 if variant.is_allgather else 1
     return Schedule(whole, piece_bytes, call.slot_bytes - piece_bytes, reduce_lag, slots)
 
 
@@ -138,7 +133,7 @@ def aim_reduction(variant: Variant, call: Call, schedule: Schedule, step: int) -
         piece = our_piece(variant, call, schedule, step)
         source, target = call.send + piece.send_offset, call.recv + piece.recv_offset
     else:
-        source = slot_address(variant, call, rank, call.rank, step - LAG)
+        source = slot_address(variant, call, rank, call.rank, step - 1)
         target = slot_address(variant, call, call.rank, rank, step) + schedule.reduced_at
         wanted = wanted and delivers(variant, schedule.whole)
     if contributes(variant, call, rank, call.rank):
@@ -152,7 +147,7 @@ def gather_pieces(variant: Variant, call: Call, schedule: Schedule, step: int) -
         return
     owner = next_rank(variant, call.rank)
     while owner != call.rank:
-        piece = piece_of(variant, call, schedule, owner, step - schedule.reduce_lag - LAG)
-        slot = slot_address(variant, call, owner, call.rank, step - LAG)
+        piece = piece_of(variant, call, schedule, owner, step - schedule.reduce_lag - 1)
+        slot = slot_address(variant, call, owner, call.rank, step - 1)
         copy(variant, slot + schedule.reduced_at, call.recv + piece.recv_offset, piece.nbytes)
         owner = next_rank(variant, owner)

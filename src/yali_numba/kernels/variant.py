@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..dtypes import Dtype, as_dtype
-from .layout import PACKET_BYTES, STAGES, STAGING, VECTOR
+from .layout import PACKET_BYTES, STAGES, STAGING, VECTOR, WARP
 
 KERNELS = ("packet", "flash", "stream")
 COLLECTIVES = ("allreduce", "reduce_scatter", "allgather", "broadcast")
@@ -69,6 +69,11 @@ class Variant:
     def tile_bytes(self) -> int:
         """What a block moves with one vector per thread."""
         return self.threads * VECTOR
+
+    @property
+    def row_bytes(self) -> int:
+        """What a warp moves with one element per thread."""
+        return min(self.threads, WARP) * self.itemsize
 
     @property
     def whole_limit(self) -> int:

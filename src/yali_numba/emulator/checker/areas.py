@@ -31,8 +31,7 @@ class Areas:
         parts = {
             layout.HEADERS: "headers",
             layout.EXIT_FLAGS: "exit flags",
-            layout.SEQUENCES: "sequence counters",
-            layout.CREDITS: "credits",
+            layout.COUNTERS: "ring counters",
             layout.PACKETS: "packets",
             layout.RINGS: "rings",
         }

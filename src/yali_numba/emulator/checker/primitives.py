@@ -68,10 +68,10 @@ class CheckedPrimitives(Primitives):
         self._model.shared(self._scheduler.thread, offset, VECTOR, False)
         return super().load_shared_vector(offset)
 
-    def copy_async(self, variant: Variant, offset: int, address: int) -> None:
+    def copy_async(self, variant: Variant, offset: int, address: int, evict_first: bool) -> None:
         self._model.plain(self._scheduler.thread, address, VECTOR, False, ASYNC)
         self._model.shared(self._scheduler.thread, offset, VECTOR, True, ASYNC)
-        super().copy_async(variant, offset, address)
+        super().copy_async(variant, offset, address, evict_first)
 
     def commit_copies(self, variant: Variant) -> None:
         self._model.order.commit_copies(self._scheduler.thread)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...kernels.layout import RING_SLOTS, RINGS, WORKSPACE_BYTES
+from ...kernels.layout import RING_SLOTS, RINGS, VECTOR, WORKSPACE_BYTES
 from ..checker.access import Access
 from ..checker.faults import Fault
 from ..checker.harness import Harness
@@ -25,7 +25,6 @@ ACTIVITIES = {
     "publish": (SIGNAL, "publish a slot"),
     "wait_for_slot": (WAIT, "wait for a slot"),
     "gather_pieces": (COPY, "copy out of the ring"),
-    "return_credit": (SIGNAL, "return credit"),
 }
 CALLER = -1  # the lane of the caller's own kernels
 _CALLERS_STEP = 0.005  # Those go through whole arrays on one thread, and would fill the picture.
@@ -161,6 +160,8 @@ def _activity(access: Access) -> tuple[str, str]:
     for code, _ in access.stack:
         if code.co_name in ACTIVITIES:
             kind, label = ACTIVITIES[code.co_name]
+            if code.co_name == "publish" and access.address % VECTOR:  # the second of its words
+                return SIGNAL, "return credit"
             if kind == REDUCE and access.scope and not access.writes:
                 return WAIT, "wait for packets"
             return SIGNAL if kind == WAIT and access.writes else kind, label
