@@ -1,10 +1,12 @@
 """Exactly which accesses rest on each assumption: those that race once it is switched off."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from yali_numba.emulator.checker.mutants import all_mutants
 from yali_numba.emulator.checker.order import Assumptions
 from yali_numba.emulator.checker.scenarios import Job, plain_scenario
+from yali_numba.emulator.loader import SOURCE, shipped_code
 from yali_numba.kernels.variant import COLLECTIVES, KERNELS
 
 CALLS = [
@@ -78,6 +80,18 @@ def test_only_work_of_earlier_kernels_needs_their_end_to_release(
 @pytest.mark.parametrize("assumed", [False, True])
 def test_a_relaxed_credit_is_a_race_unless_loads_are_assumed_to_stay(assumed):
     """Which is why the mutation suite does not assume that of the rings."""
+
+    def code(module):
+        if module != "ring":
+            return shipped_code(module)
+        source = (SOURCE / "ring.py").read_text()
+        both = 'ptx.store_pair(counters(call, call.rank, peer), both, "release", "sys")'
+        apart = (
+            'ptx.store(counters(call, call.rank, peer) + CREDIT, both[1], "relaxed", "sys"); '
+            'ptx.store(counters(call, call.rank, peer) + SEQUENCE, both[0], "release", "sys")'
+        )
+        assert both in source
+        return compile(source.replace(both, apart), str(SOURCE / "ring.py"), "exec")
+
     scenario = plain_scenario(2, Job("stream", 512, "broadcast"), finished_loads_stay=assumed)
-    mutant = all_mutants()["return_credit.release-to-relaxed"]
-    assert (scenario.fault(scenario.harness(0, mutant)) is None) == assumed
+    assert (scenario.fault(scenario.harness(0, SimpleNamespace(code=code))) is None) == assumed
