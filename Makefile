@@ -1,13 +1,21 @@
 # Each target sets up what it needs in .venv. Only Python 3.11+ and make are assumed.
-PYTHON ?= python3
-# Set CUDA=cu12 or CUDA=cu13 to choose. A driver older than 580 needs cu12.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cu12 || echo cu13)
-VENV ?= .venv
-BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
+# Set these on the command line, as in `make test PYTHON=python3.12 CUDA=cu12`.
+PYTHON := python3
+VENV := .venv
+# A driver older than 580 needs cu12.
+CUDA := $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cu12 || echo cu13)
+# PyPI's torch is built for CUDA 13, and cannot be installed beside the cu12 extra.
+TORCH_cu12 := torch==2.13.0+cu126 --extra-index-url https://download.pytorch.org/whl/cu126
+TORCH_cu13 := torch==2.13.0
+TORCH := $(TORCH_$(CUDA))
+
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
 
 # Numba-CUDA has no build for macOS, where only the emulator runs.
 EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))
+# Only tests that need a GPU use these.
+GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nccl4py $(CUDA:cu%=cupy-cuda%x))
 
 .PHONY: run test test-slow lint
 
@@ -26,13 +34,17 @@ lint: $(VENV)/dev-$(EXTRAS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
+# The target is pip, because a venv that fails half way leaves a python behind.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "$(PYTHON) is not Python 3.11 or later; name one that is: make PYTHON=python3.12" >&2; \
+	  exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed-$(EXTRAS): pyproject.toml | $(BIN)/python
+$(VENV)/installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS)]"
 	touch $@
 
-$(VENV)/dev-$(EXTRAS): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS),dev]" "torch==2.13.0"
+$(VENV)/dev-$(EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS),dev]" $(TORCH) $(GPU_PACKAGES)
 	touch $@

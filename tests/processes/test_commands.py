@@ -108,6 +108,16 @@ def test_a_launcher_of_another_mpi_is_refused():
     assert done.returncode == 1 and "started 2 processes, but MPI sees 1" in done.stderr
 
 
+def test_mpi4py_without_its_library_is_one_line_with_the_mend(tmp_path):
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py" / "__init__.py").touch()
+    (tmp_path / "mpi4py" / "MPI.py").write_text(r"raise RuntimeError('cannot load\nlibmpi.so')")
+    source = f"import sys, yali_numba.cli as c; sys.path.insert(0, {str(tmp_path)!r}); c.main()"
+    done = run(None, 1, "-c", source, "info", env={"PMI_SIZE": "2", "PMI_RANK": "0"})
+    assert done.returncode == 1 and done.stderr.count("\n") == 1, done.stderr
+    assert "pip install mpich" in done.stderr
+
+
 def check_under(name, *arguments):
     done = run(name, 2, "-m", "yali_numba", "check", *arguments, timeout=200)
     print(done.stdout, done.stderr)

@@ -22,6 +22,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import yali_numba
 
 LAUNCHERS = ("mpiexec", "torchrun", "bare")
@@ -76,6 +78,8 @@ def command(launcher, world, *arguments):
 
 def run(launcher, world, *arguments, env=None, timeout=300):
     """Run `command(...)`. One that outlasts the timeout is stopped, and gives the status None."""
+    if launcher and sys.platform != "linux":
+        pytest.skip("one process per rank needs Linux")
     words = command(launcher, world, *arguments)
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}

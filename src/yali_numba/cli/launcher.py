@@ -142,7 +142,7 @@ def _alone(ranks: int | None, chosen: int | None) -> Job:
 def _import(module: str, extra: str, launcher: str) -> Any:
     try:
         return importlib.import_module(module)
-    except (ImportError, RuntimeError) as error:
+    except ImportError as error:
         raise YaliError(
             f"running under {launcher} needs {module} ({error}); in the project's folder, "
             f'run: pip install ".[{extra}]"'
@@ -151,7 +151,14 @@ def _import(module: str, extra: str, launcher: str) -> Any:
 
 @contextmanager
 def _under_mpi(name: str, size: int) -> Iterator[tuple[Carrier, Callable[..., Comm]]]:
-    world = _import("mpi4py.MPI", "mpi", name).COMM_WORLD
+    _import("mpi4py", "mpi", name)
+    try:
+        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+    except (ImportError, RuntimeError):
+        raise YaliError(
+            f"mpi4py cannot load an MPI library; add the folder of {name}'s libmpi.so to "
+            "LD_LIBRARY_PATH, or run `pip install mpich` and use its mpiexec"
+        ) from None
     if world.Get_size() != size:
         raise YaliError(
             f"{name} started {size} processes, but MPI sees {world.Get_size()}; use the launcher "

@@ -1,0 +1,124 @@
+"""The wheel, built from the sdist, works in a clean environment outside the checkout.
+
+The environment has no extras. Making it needs a package index.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from support.cli import assert_refused, sweep_rows
+
+ROOT = Path(__file__).parent.parent
+STRAYS = (".venv/pyvenv.cfg", "trace.svg", "scratch/notes.md", "src/yali_numba/__pycache__/a.pyc")
+
+pytestmark = pytest.mark.slow
+
+
+def call(folder, *words, **variables):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    options = {"capture_output": True, "text": True, "timeout": 400}
+    return subprocess.run(words, cwd=folder, env=inherited | variables, check=False, **options)
+
+
+def output(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def files_under(folder):
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {path.relative_to(folder.parent).as_posix() for path in paths if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """Built from a copy of the checkout, with the litter that use leaves in one."""
+    copy = tmp_path_factory.mktemp("build") / "project"
+
+    def left_out(folder, names):
+        environments = [name for name in names if os.path.exists(f"{folder}/{name}/pyvenv.cfg")]
+        return [".git", ".mypy_cache", "dist", *environments]
+
+    shutil.copytree(ROOT, copy, ignore=left_out)
+    for stray in STRAYS:
+        (copy / stray).parent.mkdir(exist_ok=True)
+        (copy / stray).touch()
+    output(call(copy, sys.executable, "-m", "build"))
+    return copy / "dist"
+
+
+@pytest.fixture(scope="module")
+def installed(dist, tmp_path_factory):
+    """Runs a program of the clean environment."""
+    home = tmp_path_factory.mktemp("user")
+    programs = home / "venv" / "bin"
+    output(call(home, sys.executable, "-m", "venv", programs.parent))
+    output(call(home, programs / "pip", "install", *dist.glob("*.whl")))
+    return lambda program, *words, **variables: call(home, programs / program, *words, **variables)
+
+
+def test_the_sdist_holds_the_project_and_no_litter(dist):
+    with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert names >= {"LICENSE", "Makefile", "README.md"}
+    assert names >= files_under(ROOT / "docs") | files_under(ROOT / "tests")
+    assert not names & set(STRAYS)
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(dist):
+    with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert names == files_under(ROOT / "src" / "yali_numba")
+    assert names >= {"yali_numba/py.typed", "yali_numba/dispatch/tables/nvlink.toml"}
+
+
+def test_the_readme_example_prints_what_it_says(installed):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert output(installed("python", "-c", example)) == example.rpartition("# ")[2]
+
+
+def test_the_commands_run_on_the_emulator(installed, tmp_path):
+    assert sweep_rows(installed("yali", "bench"))
+    assert re.search(r"(?m)^Table +emulator", output(installed("yali", "info")))
+    output(installed("yali", "check"))
+    output(installed("yali", "trace", "--svg", tmp_path / "trace.svg"))
+    assert ElementTree.parse(tmp_path / "trace.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize(
+    ("extra", "words", "variables"),
+    [
+        ("cu13", "bench --device 0", {}),
+        ("plot", "bench --plot sweep.png", {}),
+        ("mpi", "bench", {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}),
+        ("torch", "bench", {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}),
+    ],
+    ids=["cu13", "plot", "mpi", "torch"],
+)
+def test_a_missing_extra_is_one_line_with_its_mend(installed, extra, words, variables):
+    assert_refused(installed("yali", *words.split(), **variables), f'pip install ".[{extra}]"')
+
+
+def test_torch_finds_the_backend_and_imports_little_of_ours(installed, tmp_path):
+    torch = pytest.importorskip("torch")
+    source = f"""
+import sys
+sys.path.append({str(Path(torch.__file__).parent.parent)!r})
+import torch, torch.distributed as dist
+assert sys.modules["yali_numba"].__file__.startswith(sys.prefix)
+assert not {{"yali_numba.comm", "yali_numba.integrations.torch_backend"}} & set(sys.modules)
+dist.init_process_group("yali", {(tmp_path / "store").as_uri()!r}, rank=0, world_size=1)
+dist.all_reduce(torch.ones(4))
+print(type(dist.group.WORLD).__name__)
+dist.destroy_process_group()
+"""
+    assert output(installed("python", "-c", source)) == "ProcessGroupYali\n"
