@@ -142,3 +142,37 @@ def test_nothing_is_logged_unasked(caplog):
     with caplog.at_level(logging.DEBUG, "yali_numba"), yali.Comm(["cpu"] * 2) as comm:
         run_cases(comm, "cpu", each_kernel(30))
     assert not caplog.messages
+
+
+def test_a_forked_child_can_neither_use_nor_fail_its_parents_comm():
+    run_python("""
+        import os, numpy as np, pytest, yali_numba as yali
+        arrays = [np.ones(3), np.ones(3)]
+        with yali.Comm(["cpu"] * 2) as comm:
+            if not (child := os.fork()):
+                with pytest.raises(yali.CommClosed):
+                    comm.allreduce(arrays)
+                raise SystemExit(5)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
+            assert comm.allreduce(arrays)[0][0] == 2
+    """)
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_exiting_with_an_error_status_tells_the_peers(status):
+    with pytest.raises(SystemExit), yali.Comm(["cpu"] * 2) as comm:
+        words = comm._engine.runtime.board.words
+        raise SystemExit(status)
+    assert words[0] == status
+
+
+def test_register_holds_a_tensors_memory_and_not_just_the_tensor():
+    torch = pytest.importorskip("torch")
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    tensors = [torch.ones(1024) for _ in range(2)]
+    with yali.Comm(["cpu"] * 2) as comm:
+        comm.register(tensors)
+        memory = StorageWeakRef(tensors[0].untyped_storage())
+        tensors[0].data = torch.zeros(1024)
+        assert not memory.expired()

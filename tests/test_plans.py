@@ -153,6 +153,7 @@ def test_a_dtype_may_be_spelled_many_ways(comm):
         (2**20, {"kernel": "stream", "lanes": 128, "slot_bytes": MiB}, "lanes times slot size"),
         (16, {"slot_bytes": 256}, "does not apply to packet"),
         (16, {"collective": "alltoall"}, "unknown collective"),
+        (5, {"collective": "allgather"}, "multiple of 2"),
         (-1, {}, "count"),
         (1.5, {}, "count"),
     ],

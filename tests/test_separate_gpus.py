@@ -2,6 +2,7 @@
 
 import gc
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,6 +75,69 @@ def test_calls_keep_their_order_across_streams(devices):
             comm.allreduce(arrays, stream=streams)
         comm.sync()
         assert all((array.values == len(devices) ** 6).all() for array in arrays)
+
+
+@pytest.fixture
+def two_gpus():
+    """The driver, a Comm, arrays of ones, and two streams for each rank."""
+    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+        arrays = [driver.array(gpu, np.ones(8, "int32")) for gpu in (0, 1)]
+        yield driver, comm, arrays, *([driver.stream(gpu) for gpu in (0, 1)] for _ in range(2))
+
+
+def test_a_call_that_a_capture_hides_is_never_overtaken(two_gpus):
+    driver, comm, arrays, first, second = two_gpus
+    comm.allreduce(arrays, stream=first)
+    driver.capturing.update(stream.cuda_stream for stream in first)
+    for overtake in comm.sync, lambda: comm.allreduce(arrays, stream=second):
+        with pytest.raises(ValueError, match="before the capture begins"):
+            overtake()
+    driver.capturing.clear()
+    comm.sync()
+    driver.capturing.update(stream.cuda_stream for stream in first)
+    comm.allreduce(arrays, stream=second)
+    comm.sync()
+    assert arrays[0].values[0] == 4
+
+
+def test_a_stream_may_be_destroyed_after_sync(two_gpus):
+    driver, comm, arrays, first, second = two_gpus
+    for _ in range(2):  # The second turn takes the short cut for unchanged streams.
+        for _ in range(3):
+            comm.allreduce(arrays, stream=first)
+        comm.sync()
+        assert not driver.hardware.pending
+    for stream in first:
+        del driver._things[stream.cuda_stream]
+    comm.allreduce(arrays, stream=second)
+    comm.sync()
+    assert arrays[0].values[0] == 2**7
+
+
+def test_ctrl_c_just_after_a_launch_keeps_call_order(two_gpus):
+    _, comm, arrays, first, second = two_gpus
+    queues = comm._engine.runtime.queues
+    launch_all = queues._launch_all
+
+    def interrupted(*arguments):
+        launch_all(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(queues, "_launch_all", interrupted), pytest.raises(KeyboardInterrupt):
+        comm.allreduce(arrays, stream=first)
+    comm.allreduce(arrays, stream=second)
+    comm.sync()
+    assert arrays[0].values[0] == 4
+
+
+def test_a_missing_compiler_is_not_taken_for_missing_peer_access():
+    failure = yali.YaliError("the CUDA compiler is incomplete")
+    with (
+        stand_in(2),
+        mock.patch("yali_numba.gpu.cache.cubin_for", side_effect=failure),
+        pytest.raises(yali.YaliError, match=r"compiler is incomplete$"),
+    ):
+        yali.Comm([0, 1])
 
 
 def test_an_array_or_stream_of_the_wrong_gpu_is_refused():

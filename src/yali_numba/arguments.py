@@ -30,6 +30,12 @@ def per_rank(name: str, given: Any, ranks: Sequence[int], what: str) -> Sequence
     )
 
 
+def refuse_streams(stream: Any) -> None:
+    given = stream if isinstance(stream, list | tuple) else [stream]
+    if any(entry is not None for entry in given):
+        raise ValueError('a "cpu" Comm has no streams; leave stream out')
+
+
 def read_arrays(name: str, given: Any, ranks: Sequence[int], runtime: Runtime) -> list[Buffer]:
     if type(given) is not list or len(given) != len(ranks):
         given = per_rank(name, given, ranks, "array")

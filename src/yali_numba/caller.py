@@ -1,6 +1,5 @@
 """From a call's arguments to something that launches it, remembering what need not be redone."""
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -78,8 +77,6 @@ class Caller(ABC):
     ) -> Launch:
         if collective in REDUCING:
             check_op(op)
-        if not hasattr(root, "__index__"):
-            raise TypeError(f"root must be a rank's number, not {root!r}")
         if not 0 <= root < self.world:
             raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
         if plan is not None and not isinstance(plan, Plan):
@@ -88,7 +85,7 @@ class Caller(ABC):
         # A plan may come from another message or Comm, so see that it fits this one.
         settings = ("kernel", "lanes", "ctas_per_lane", "slot_bytes") if plan else ()
         plan = self.plan(message, **{name: getattr(plan, name) or None for name in settings})
-        launch = Launch(message, op, operator.index(root), self._plan_for_op(plan, op))
+        launch = Launch(message, op, root, self._plan_for_op(plan, op))
         if self._logged is not None and (collective, dtype, launch.plan) not in self._logged:
             self._logged.add((collective, dtype, launch.plan))
             who = f"rank {', '.join(map(str, self.ranks))} of {self.world}"

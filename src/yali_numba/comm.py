@@ -16,7 +16,7 @@ from .group.join import Carrier, Membership, join
 from .group.mpi import MpiCarrier
 from .group.torch import TorchCarrier
 from .hybrid.engine import Hybrid
-from .kernels.variant import COLLECTIVES
+from .kernels.variant import COLLECTIVES, SHARDED
 from .startup import Options, check_devices, check_timeout
 
 DEFAULT_TIMEOUT = 300.0
@@ -147,6 +147,10 @@ class Comm:
         self, array: Any, *, root: int = 0, stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Copy the root's `array` over every other rank's. Returns `array`."""
+        try:
+            root = operator.index(root)
+        except TypeError:
+            raise TypeError(f"root must be a rank's number, not {root!r}") from None
         self._call("broadcast", array, array, None, root, stream, plan)
         return array
 
@@ -170,6 +174,11 @@ class Comm:
         if count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         _check_collective(collective)
+        if collective in SHARDED and count % self.world_size:
+            raise ValueError(
+                f"count is that of the whole array, so for {collective} it must be a multiple of "
+                f"{self.world_size}, which {count} is not"
+            )
         kind = as_dtype(dtype)
         message = Message(collective, kind, operator.index(count) * kind.itemsize, self.world_size)
         plan = self._hybrid.plan(
@@ -236,7 +245,8 @@ class Comm:
         traceback: TracebackType | None,
     ) -> None:
         # This rank will make no more calls, so spare its peers the wait for their timeout.
-        if isinstance(error, Exception | KeyboardInterrupt):
+        failed = isinstance(error, SystemExit) and error.code
+        if failed or isinstance(error, Exception | KeyboardInterrupt):
             self.abort()
         self.close()
 

@@ -41,11 +41,15 @@ def _release_orphans() -> None:
         _release(*_orphans.pop())
 
 
+def program_crashed() -> bool:
+    """At exit: whether the program is ending with a traceback."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 @atexit.register
 def _close_all() -> None:
     """A process that leaves without close() still finishes its calls, so its peers can too."""
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        # It ends with a traceback, so spare its peers the wait for their timeout.
+    if program_crashed():  # Spare its peers the wait for their timeout.
         for runtime in [orphan[0] for orphan in _orphans] + [engine.runtime for engine in _open]:
             runtime.board.abort()
     for engine in list(_open):
@@ -54,9 +58,11 @@ def _close_all() -> None:
 
 
 def _disown() -> None:
-    """A forked child must not close, or wait for, what its parent still uses."""
+    """A forked child must not use, fail, close or wait for what its parent still uses."""
     for engine in _open:
         engine._finalizer.detach()
+        engine._alarm, engine._lock = _STOPPED, threading.Lock()
+        engine.runtime.board.release()
     _open.clear()
     _orphans.clear()
 
@@ -141,7 +147,7 @@ class Engine(Caller):
 
     def check_open(self) -> None:
         if self._alarm is _STOPPED:
-            raise CommClosed("this Comm is closed; make a new one")
+            raise CommClosed
 
     def check(self) -> None:
         with self._lock:

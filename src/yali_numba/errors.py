@@ -15,3 +15,6 @@ class RankMismatch(YaliError):
 
 class CommClosed(YaliError):
     """The Comm was used after close()."""
+
+    def __init__(self, message: str = "this Comm is closed; make a new one") -> None:
+        super().__init__(message)

@@ -39,6 +39,9 @@ def register(group: Group, runtime: Runtime, given: Any) -> None:
     buffers = together(group, "register", lambda: _read(group, runtime, given, check))
     agree(group, "register: size", {"the array": "not empty" if buffers[0].nbytes else "empty"})
     if buffers[0].nbytes:
+        for buffer in buffers:
+            if hasattr(buffer.array, "detach"):  # `x.data = y` would give a tensor other memory.
+                buffer.array = buffer.array, buffer.array.detach()
         row = runtime.regions.free_row()
         with ExitStack() as undo:
             _list(runtime, group, row, buffers, runtime.expose(buffers, undo), undo)

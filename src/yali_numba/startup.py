@@ -3,21 +3,22 @@
 import math
 import numbers
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from ._version import __version__
 from .arrays import CPU
 from .dispatch.chooser import Chooser
-from .dispatch.overrides import VARIABLES, from_environment
-from .dispatch.table import load_table
+from .dispatch.overrides import VARIABLES, Override, from_environment
+from .dispatch.table import Table, load_table
 from .errors import YaliError
 from .group.base import Group, agree, barrier
 from .kernels.layout import MAX_RANKS
 from .runtime import Runtime
 
 TRANSPORTS = ("auto", "peer", "host")
+_PLACE_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 class Options(NamedTuple):
@@ -68,6 +69,9 @@ def default_device(place: int) -> int:
         from .gpu.device import current_gpu
         from .gpu.driver import device_count
     count, current = device_count(), current_gpu()
+    # In a subgroup, the launcher knows the place better than the group does.
+    told = [os.environ.get(name, "") for name in _PLACE_VARIABLES]
+    place = next((int(value) for value in told if value.isdecimal()), place)
     return place % count if current is None else current
 
 
@@ -113,21 +117,29 @@ def _start(
     table = None if tuning is None else load_table(tuning)
     variables = from_environment()
 
-    settings = {
-        "the version of yali_numba": __version__,
-        "the kind of device": "cpu" if devices[0] == CPU else "GPU",
-        "transport": options.transport,
-        "the tuning table": f"the one with digest {table.digest}" if table else "the default",
-    }
-    for setting, name in VARIABLES.items():
-        settings[name] = str(variables[setting].value) if setting in variables else "unset"
-    agree(group, "settings", settings)
+    settings = shared_settings(devices[0], table, variables)
+    agree(group, "settings", {**settings, "transport": options.transport})
 
     runtime = _make_runtime(group, devices, options, timeout)
     undo.callback(runtime.close)
     chooser = Chooser(table or load_table(runtime.default_table), variables, runtime.most_blocks)
     barrier(group, "ready")
     return runtime, chooser
+
+
+def shared_settings(
+    device: int, table: Table | None, variables: Mapping[str, Override]
+) -> dict[str, str]:
+    """What every rank of a group must have alike, on whichever machine."""
+    return {
+        "the version of yali_numba": __version__,
+        "the kind of device": "cpu" if device == CPU else "GPU",
+        **{
+            name: str(variables[setting].value) if setting in variables else "unset"
+            for setting, name in VARIABLES.items()
+        },
+        "the tuning table": f"the one with digest {table.digest}" if table else "the default",
+    }
 
 
 def _make_runtime(

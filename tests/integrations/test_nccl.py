@@ -113,7 +113,7 @@ def connect(timeout=60, share_a_gpu=False):
     orders = [mock.create_autospec(CallOrder, instance=True, gpu=gpu) for gpu in gpus]
     board = Board(group, timeout)
     queues = Queues(group.ranks, [], board, None)
-    queues.orders, queues._settled = orders, "the last route"
+    queues.orders, queues._placement = orders, "the last placement"
     runtime = SimpleNamespace(gpus=gpus, queues=queues, board=board)
     return nccl.Nccl(group, [WHOLE], runtime, timeout), runtime
 
@@ -140,7 +140,7 @@ def test_ranks_of_one_process_call_nccl_as_one_group(bindings, step, dtype, coun
     ]
     assert bindings.calls == ["start", *calls, "end"]
     assert sorted(bindings.ended) == [("destroy", (0, 2)), ("destroy", (1, 2))]
-    assert runtime.queues._settled is None  # Else our next launch would not wait for this call.
+    assert runtime.queues._placement is None  # Else our next launch would not wait for this call.
     for order, stream in zip(runtime.queues.orders, streams, strict=True):
         order.before_launch.assert_called_once_with((stream, None))
         order.after_plain_launch.assert_called_once_with((stream, None))

@@ -1,10 +1,11 @@
 """The `yali` command. Each subcommand is one module with a function of its name."""
 
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from .._version import __version__
 from ..errors import YaliError
 from .bench import bench
 from .check import check
@@ -20,6 +21,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"yali_numba {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a subcommand."""
+
+
 app.command()(info)
 app.command()(check)
 app.command()(bench)

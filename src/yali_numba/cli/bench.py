@@ -21,7 +21,16 @@ from ..measure.sweep import Sweep, measure_row, sizes_between
 from ..measure.timing import MOST_CAPTURED, TIMINGS, Method
 from ..sizes import KiB, MiB, divide_up, format_size
 from .launcher import Job, open_job
-from .measuring import Device, Register, Transport, note, on_leader, showing, size_option
+from .options import (
+    Device,
+    Register,
+    Transport,
+    choice_option,
+    note,
+    on_leader,
+    showing,
+    size_option,
+)
 
 
 def bench(
@@ -32,7 +41,8 @@ def bench(
     ] = None,
     step: Annotated[str | None, Option("-i", "--stepbytes", help="Or add this.")] = None,
     ranks: Annotated[
-        int | None, Option("-g", "--ngpus", help="Ranks in this process; they may share GPUs.")
+        int | None,
+        Option("-g", "--ranks", "--ngpus", help="Ranks in this process; they may share GPUs."),
     ] = None,
     iters: Annotated[int | None, Option("-n", "--iters", min=1, help="Timed calls.")] = None,
     warmup: Annotated[
@@ -65,8 +75,8 @@ def bench(
     """Time and verify a collective over a range of sizes, as nccl-tests does."""
     if threads != 1:
         raise ValueError("--nthreads must be 1: one thread drives all ranks; use -g for more")
-    collective = _choice("--collective", collective, COLLECTIVES)
-    timing = _choice("--timing", timing or TIMINGS[2 if replays else 0], TIMINGS)
+    collective = choice_option("--collective", collective, COLLECTIVES)
+    timing = choice_option("--timing", timing or TIMINGS[2 if replays else 0], TIMINGS)
     dtypes, ops = _dtypes(datatype), _ops(op)
     overrides = {name: v for name, v in (("kernel", kernel), ("lanes", lanes)) if v is not None}
 
@@ -127,16 +137,6 @@ def _run(job: Job, rig: Rig, sweep: Sweep, registered: bool) -> text.Report:
         say(text.row_line(report["rows"][-1]))
     say(*text.footer(report, str(light or f"not measured ({measured})")))
     return report
-
-
-def _choice(flag: str, given: str, choices: tuple[str, ...]) -> str:
-    def letters(word: str) -> str:
-        return word.lower().replace("_", "").replace("-", "")
-
-    for choice in choices:
-        if letters(choice) == letters(given):
-            return choice
-    raise ValueError(f"{flag} cannot be {given!r}; use one of {', '.join(choices)}")
 
 
 def _dtypes(flag: str | None) -> list[Dtype]:

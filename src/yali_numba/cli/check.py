@@ -13,7 +13,7 @@ from ..measure.trial import Case, Trial
 from ..sizes import KiB, MiB
 from .info import Ranks, describe_comm, describe_job, say
 from .launcher import Job, open_job
-from .measuring import Device, Transport
+from .options import Device, Transport
 
 _TIMEOUT = 60.0
 # On a GPU, enough to go round the rings. The emulator's are smaller.

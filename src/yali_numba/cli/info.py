@@ -9,11 +9,11 @@ from ..comm import Comm
 from ..measure.machine import versions
 from ..sizes import format_size
 from .launcher import Job, count_gpus, open_job
-from .measuring import Device, Transport
+from .options import Device, Transport
 
 Ranks = Annotated[
     int | None,
-    typer.Option("-g", "--ngpus", help="Ranks in this process; by default, one per GPU."),
+    typer.Option("-g", "--ranks", help="Ranks in this process; by default, one per GPU."),
 ]
 
 _SIZES = (4 << 10, 1 << 20, 128 << 20)

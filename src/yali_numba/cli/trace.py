@@ -15,6 +15,7 @@ from ..emulator.trace.timeline import Timeline
 from ..kernels.layout import MAX_RANKS, SLOT_UNIT
 from ..kernels.variant import COLLECTIVES, KERNELS
 from ..measure.files import check_writable, write_atomically
+from .options import choice_option
 
 # Enough for a few vectors, to fill the pipeline, and to lap the ring.
 _COUNTS = {"packet": 16, "flash": 512, "stream": 384}
@@ -25,7 +26,9 @@ _HUNTED_SEEDS = 40
 def trace(
     kernel: Annotated[str | None, Option(help="packet, flash or stream (the default).")] = None,
     collective: Annotated[str | None, Option(help=", ".join(COLLECTIVES))] = None,
-    ranks: Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Default: 2.")] = None,
+    ranks: Annotated[
+        int | None, Option("-g", "--ranks", min=1, max=MAX_RANKS, help="Default: 2.")
+    ] = None,
     count: Annotated[int | None, Option(min=0, help="float32 elements.")] = None,
     lanes: Annotated[int | None, Option(min=1, max=8, help="Default: 1.")] = None,
     in_place: Annotated[bool, Option("--in-place", help="For an allreduce.")] = False,
@@ -50,8 +53,8 @@ def trace(
         check_writable(path)
 
     if mutant is None:
-        kernel = _one_of("--kernel", kernel or "stream", KERNELS)
-        collective = _one_of("--collective", collective or "allreduce", COLLECTIVES)
+        kernel = choice_option("--kernel", kernel or "stream", KERNELS)
+        collective = choice_option("--collective", collective or "allreduce", COLLECTIVES)
         if in_place and collective != "allreduce":
             raise ValueError(f"--in-place is for an allreduce; leave it out for {collective}")
         world = ranks or 2
@@ -72,12 +75,6 @@ def trace(
         print(f"wrote {path}")
     if timeline.fault and mutant is None:
         raise typer.Exit(1)
-
-
-def _one_of(flag: str, given: str, choices: tuple[str, ...]) -> str:
-    if given not in choices:
-        raise ValueError(f"{flag} is {given!r}; use one of {', '.join(choices)}")
-    return given
 
 
 def _find_mutant(name: str) -> Mutant:

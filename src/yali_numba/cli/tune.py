@@ -5,7 +5,7 @@ import textwrap
 import time
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,7 +18,7 @@ from ..measure.tuner import Tuner, Tuning
 from ..measure.tuning import DTYPE, REPLAYS, RigJudge, describe_tuning, sizes_to_tune, table_entries
 from ..sizes import KiB
 from .launcher import detect_launcher, open_job
-from .measuring import Device, Register, Transport, note, on_leader, size_option
+from .options import Device, Register, Transport, note, on_leader, size_option
 
 
 def tune(
@@ -38,7 +38,9 @@ def tune(
     largest = None if maxbytes is None else size_option("--maxbytes", maxbytes)
     if largest is not None and largest < KiB:
         raise ValueError("--maxbytes must be at least 1K")
-    worlds = (None,) if ranks is None else parse_value("ranks", ranks.split(","), "--ranks")
+    worlds: list[Any] = [None]
+    if ranks is not None:
+        worlds = sorted({parse_value("ranks", one, "--ranks")[0] for one in ranks.split(",")})
     if len(worlds) > 1 and detect_launcher():
         raise ValueError("a launcher fixes the world size; leave --ranks out")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..kernels.layout import MAX_LANES, SLOT_UNIT, STAGES, VECTOR
-from ..kernels.variant import packet_capacity
+from ..kernels.variant import SHARDED, packet_capacity
 from ..sizes import divide_up, format_size, round_up
 from .fit import SMALLEST_GOOD_SLOT, fit
 from .overrides import Override
@@ -20,7 +20,7 @@ _PACKET_TILE_BYTES = 64 * VECTOR
 
 def rank_bytes(message: Message) -> int:
     """The size of the smaller of send and recv."""
-    sharded = message.collective in ("reduce_scatter", "allgather")
+    sharded = message.collective in SHARDED
     return message.nbytes // message.world if sharded else message.nbytes
 
 

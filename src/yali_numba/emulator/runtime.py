@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ..arguments import refuse_streams
 from ..arrays import CPU, Buffer
 from ..board import Board
 from ..dtypes import Dtype
@@ -118,12 +119,10 @@ class EmulatorRuntime:
     def _run(
         self, launch: Launch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
-        given = stream if isinstance(stream, list | tuple) else [stream]
-        if any(entry is not None for entry in given):
-            raise ValueError('a "cpu" Comm has no streams; leave stream out')
+        refuse_streams(stream)
         with self._lock:
             if self._closed:
-                raise CommClosed("this Comm is closed; make a new one")
+                raise CommClosed
             start = time.perf_counter()
             try:
                 for index, (send, recv) in enumerate(zip(sends, recvs, strict=True)):

@@ -93,7 +93,7 @@ def fill_in_parallel(targets: Iterable[Target], processors: int) -> None:
     count = min(processors, len(missing) // _KERNELS_PER_WORKER)
     with suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)
-    if count < 2 or not os.access(directory(), os.W_OK):
+    if count < 2 or not (directory().is_dir() and os.access(directory(), os.W_OK)):
         return
     # Plain subprocesses, because multiprocessing would run the user's script again.
     command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]

@@ -74,7 +74,7 @@ def assemble(text: str, variant: Variant, arch: int) -> Binary:
     from cuda.bindings import nvjitlink
 
     limit = register_limit(variant.kernel, variant.world)
-    options = [f"-arch=sm_{arch}", f"-maxrregcount={limit}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    options = [f"-arch=sm_{arch}", f"-maxrregcount={limit}", "-Xptxas=-v", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:
         source = text.encode() + b"\0"
@@ -84,6 +84,14 @@ def assemble(text: str, variant: Variant, arch: int) -> Binary:
         nvjitlink.get_linked_cubin(linker, cubin)
         log = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, log)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        cause = " ".join(log.decode(errors="replace").strip("\0").split())
+        # PTX that is too new means that NVVM came from some other toolkit.
+        if "Unsupported .version" in cause:
+            raise ImportError("NVVM is newer than nvJitLink") from error
+        raise YaliError(f"cannot assemble {variant} for sm_{arch}: {cause}") from error
     finally:
         nvjitlink.destroy(linker)
     return Binary(bytes(cubin), log.decode(errors="replace"))

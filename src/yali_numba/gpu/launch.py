@@ -54,7 +54,7 @@ class PackedLaunch:
             config.attrs, config.numAttrs = [overlap], 1
 
 
-class Route(NamedTuple):
+class Placement(NamedTuple):
     """Where each rank launches, given the caller's streams."""
 
     callers: list[int]
@@ -72,9 +72,11 @@ class Queues:
         self.profiler: Profiler | None = None
         self.closed = False
         self._ranks, self._board = ranks, board
-        # The last call's route, if a call on the same streams is in order without further ado,
-        self._settled: Route | None = None
-        # and its `stream` argument, if that says all there is to say about them.
+        # The last call's, if it was a plain one on streams that last.
+        self._placement: Placement | None = None
+        # Whether a call on that placement is in order with nothing noted, as it is until a wait,
+        self._settled = False
+        # and the last `stream` argument, if that says all there is to say about the streams.
         self._settled_argument: Any = _NOTHING
 
     def launch(
@@ -88,17 +90,27 @@ class Queues:
     ) -> None:
         with LAUNCH_LOCK:
             if self.closed:
-                raise CommClosed("this Comm is closed; make a new one")
-            route = self._settled
-            if route is None or type(stream) is not list or stream != self._settled_argument:
+                raise CommClosed
+            placement = self._placement
+            if placement is None or type(stream) is not list or stream != self._settled_argument:
                 streams = read_streams(stream, sends, self._ranks)
-                if route is None or [entry[0] for entry in streams] != route.callers:
+                if placement is None or not self._goes_on(placement, streams):
                     launch_all = partial(self._launch_all, packed, region_of, sends, recvs)
                     self._launch_in_order(launch_all, streams, label)
-                    if type(stream) is list and not any(entry is None for entry in stream):
-                        self._settled_argument = stream.copy()
                     return
-            self._launch_all(packed, region_of, sends, recvs, route)
+                if type(stream) is list and not any(entry is None for entry in stream):
+                    self._settled_argument = stream.copy()
+            self._launch_all(packed, region_of, sends, recvs, placement)
+
+    def _goes_on(self, placement: Placement, streams: list[Stream]) -> bool:
+        """Whether a call on these streams needs nothing but its launches."""
+        if [handle for handle, _ in streams] != placement.callers:
+            return False
+        if not self._settled and all(map(is_lasting, streams)):
+            for order, stream in zip(self.orders, streams, strict=True):
+                order.after_plain_launch(stream)
+            self._settled = True
+        return self._settled
 
     def _launch_all(
         self,
@@ -106,9 +118,9 @@ class Queues:
         region_of: Callable[[Buffer], int] | None,
         sends: Sequence[Buffer],
         recvs: Sequence[Buffer],
-        route: Route,
+        placement: Placement,
     ) -> None:
-        _, launch_on, forks = route
+        _, launch_on, forks = placement
         for order, caller in forks:
             order.fork(caller)
         callers = current = int(cu.cuCtxGetCurrent()[1])
@@ -138,50 +150,53 @@ class Queues:
                 order.join(caller)
 
     def _launch_in_order(
-        self, launch_all: Callable[[Route], None], streams: list[Stream], label: Any
+        self, launch_all: Callable[[Placement], None], streams: list[Stream], label: Any
     ) -> None:
-        route = self._route([handle for handle, _ in streams])
+        placement = self._find_placement([handle for handle, _ in streams])
         with self.in_order(streams) as plain:
             profiler = self.profiler if plain else None
-            with profiler.timing(label, route.callers) if profiler else nullcontext():
-                launch_all(route)
+            with profiler.timing(label, placement.callers) if profiler else nullcontext():
+                launch_all(placement)
         if plain and all(map(is_lasting, streams)) and self.profiler is None:
-            self._settled = route
+            self._placement, self._settled = placement, True
 
     @contextmanager
     def in_order(self, streams: Sequence[Stream]) -> Iterator[bool]:
         """Make what is queued on `streams` the ranks' next call. Yields False under capture."""
-        self._settled, self._settled_argument = None, _NOTHING
+        self._placement, self._settled, self._settled_argument = None, False, _NOTHING
         for rank, order, (handle, _) in zip(self._ranks, self.orders, streams, strict=True):
             _check_stream(rank, order.gpu, handle)
         plain = []
         for order, stream in zip(self.orders, streams, strict=True):
             with order.gpu.current():
                 plain.append(order.before_launch(stream))
-        yield all(plain)
-        for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
-            if is_plain:
-                order.after_plain_launch(stream)
+        try:
+            yield all(plain)
+        finally:  # Even after Ctrl-C, the next call must wait for this one.
+            for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
+                if is_plain:
+                    order.after_plain_launch(stream)
 
-    def _route(self, callers: list[int]) -> Route:
+    def _find_placement(self, callers: list[int]) -> Placement:
         """A rank keeps the caller's stream unless it would then run in turn with another rank."""
-        route = Route(callers, [], [])
+        placement = Placement(callers, [], [])
         kept: dict[Gpu, list[int]] = {}
         for order, handle in zip(self.orders, callers, strict=True):
             others = kept.setdefault(order.gpu, [])
             # The legacy stream takes turns with every blocking stream, and with itself.
             if handle in others or (others and any(map(is_legacy, [handle, *others]))):
-                route.forks.append((order, handle))
-                route.launch_on.append(order.private)
+                placement.forks.append((order, handle))
+                placement.launch_on.append(order.private)
             else:
                 others.append(handle)
-                route.launch_on.append(handle)
-        return route
+                placement.launch_on.append(handle)
+        return placement
 
     def wait(self, gives_up: Callable[[float], bool] = lambda seconds: False) -> None:
         """Poll rather than block in the driver, where Ctrl-C is not heard."""
         events, start = [], time.monotonic()
         with LAUNCH_LOCK:
+            self._settled, self._settled_argument = False, _NOTHING
             for order in () if self.closed else self.orders:
                 with order.gpu.current():
                     events.append(order.mark())

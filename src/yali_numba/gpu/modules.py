@@ -17,13 +17,14 @@ def load(gpus: Sequence[Gpu], variants: Iterable[Variant], processors: int) -> N
     """Load on every GPU before anything is launched on any."""
     pairs = [(gpu, variant) for variant in variants for gpu in gpus]
     missing = [pair for pair in dict.fromkeys(pairs) if pair not in _loaded]
-    if missing:
-        cache.fill_in_parallel([(variant, gpu.arch) for gpu, variant in missing], processors)
+    targets = dict.fromkeys((variant, gpu.arch) for gpu, variant in missing)
+    if targets:
+        cache.fill_in_parallel(targets, processors)
+    cubins = {target: cache.cubin_for(*target) for target in targets}
     for gpu, variant in missing:
-        cubin = cache.cubin_for(variant, gpu.arch)
         with LAUNCH_LOCK, gpu.current():
             if (gpu, variant) not in _loaded:
-                _loaded[gpu, variant] = _load(gpu, variant, cubin)
+                _loaded[gpu, variant] = _load(gpu, variant, cubins[variant, gpu.arch])
 
 
 def function(gpu: Gpu, variant: Variant) -> Any:

@@ -59,6 +59,9 @@ class GpuRuntime:
     def _start_peer_or_host(self, demanded: bool, timeout: float) -> None:
         """Each step that can fail does so on every rank, so all come to the same answer."""
         claimed = False
+        if not self.topology.one_gpu:  # Failing to compile the probe says nothing of peer access.
+            launch = probe.probe_launch(self._group.world_size)
+            together(self._group, "compiled", lambda: self.load([launch]))
         try:
             together(
                 self._group, "peer access", lambda: check_peer_access(self.gpus, self.topology)
@@ -114,8 +117,7 @@ class GpuRuntime:
 
     def _probe(self) -> None:
         group, launch = self._group, probe.probe_launch(self._group.world_size)
-        timeout_ns = int(probe.PROBE_SECONDS * 1e9)
-        launcher = together(group, "compiled", lambda: self._prepare(launch, timeout_ns))
+        launcher = self._prepare(launch, int(probe.PROBE_SECONDS * 1e9))
         buffers = self._probe_buffers(launch.message.nbytes)
         streams = [order.private for order in self.queues.orders]
         places = list(zip(self.gpus, buffers, streams, strict=True))

@@ -140,10 +140,15 @@ class CallOrder:
         if not is_lasting(stream):
             with self.gpu.current():
                 self.mark()
-            self._unmarked = None
 
     def mark(self) -> Any:
-        """An event that is done once the last plain call is."""
-        if self._unmarked is not None and capture_of(self._unmarked[0]) is None:
+        """An event that is done once the last plain call is. Its stream is not used after this."""
+        if self._unmarked is not None:
+            if capture_of(self._unmarked[0]) is not None:
+                raise ValueError(
+                    "the last call's stream is being captured, so nothing outside the graph can "
+                    "wait for that call; call comm.sync() before the capture begins"
+                )
             checked(cu.cuEventRecord(self._last_call, self._unmarked[0]), "recording an event")
+            self._unmarked = None
         return self._last_call

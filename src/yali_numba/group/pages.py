@@ -9,6 +9,7 @@ import mmap
 import os
 from contextlib import ExitStack
 
+from ..errors import YaliError
 from .base import Group, Note, is_local, together
 
 
@@ -17,7 +18,10 @@ class Pages:
 
     def __init__(self, nbytes: int, descriptor: int = -1) -> None:
         self.nbytes = nbytes
-        self.view = memoryview(mmap.mmap(descriptor, nbytes))
+        try:
+            self.view = memoryview(mmap.mmap(descriptor, nbytes))
+        except OSError as error:
+            raise YaliError(f"cannot map {nbytes} bytes of host memory: {error.strerror}") from None
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
 
 

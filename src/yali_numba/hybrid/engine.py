@@ -3,7 +3,6 @@
 import atexit
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,21 +10,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._version import __version__
 from ..arrays import CPU, Buffer
 from ..caller import Caller
-from ..dispatch.overrides import VARIABLES, from_arguments
+from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan, nccl_plan
 from ..dispatch.table import Message
 from ..dtypes import Dtype, check_reducible
-from ..engine import Engine
+from ..engine import Engine, program_crashed
 from ..errors import CommClosed, YaliError
 from ..group.base import Group, agree, together
 from ..group.join import Carrier, Membership
 from ..kernels.variant import REDUCING
 from ..log import logger
 from ..runtime import Launch, Launcher
-from ..startup import Options, check_timeout
+from ..startup import Options, check_timeout, shared_settings
 from .library import Library, Step, Team
 from .routes import Routes
 from .whole_group import WholeGroup
@@ -38,7 +36,7 @@ _connected: list["Hybrid"] = []
 def _close_all() -> None:
     """Runs before the engines' own hook, which would wait for NCCL without a deadline."""
     for hybrid in list(_connected):
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The program crashed.
+        if program_crashed():
             hybrid.abort()
         hybrid.close()
 
@@ -90,14 +88,8 @@ class Hybrid(Caller):
         """What machines must share. Each may have its own transport, and its own default table."""
         chooser = self.engine.chooser
         chosen = options.tuning is not None or os.environ.get("YALI_TUNING") or chooser.names_nccl
-        table = f"the one with digest {chooser.table.digest}" if chosen else "the default"
-        variables = {name: chooser.variables.get(key) for key, name in VARIABLES.items()}
-        return {
-            "the version of yali_numba": __version__,
-            "the kind of device": "cpu" if CPU in self.engine.runtime.devices else "GPU",
-            **{name: str(given.value) if given else "unset" for name, given in variables.items()},
-            "the tuning table": table,
-        }
+        table = chooser.table if chosen else None
+        return shared_settings(self.engine.runtime.devices[0], table, chooser.variables)
 
     @property
     def _rail(self) -> Team:
@@ -186,6 +178,8 @@ class Hybrid(Caller):
     ) -> None:
         """Every stage works in the rank's own share of `recv`, so no scratch memory is needed."""
         (send,), (recv,) = sends, recvs
+        # Later stages send from `recv`, but belong on the same stream as the first.
+        recv = replace(recv, current_stream=lambda _: send.current_stream(send))
         body = self._routes.staged_bytes(send.nbytes)
         size = body // len(self._here)
         share = _part(recv, self.engine.ranks[0] * size, size)

@@ -121,7 +121,7 @@ class Nccl:
             if self._runtime.board.alarmed:
                 return
             if self._ended.is_set():
-                raise CommClosed("this Comm is closed; make a new one")
+                raise CommClosed
             with queues.in_order(streams):
                 try:
                     self._enqueue_all(step, sends, recvs, handles)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments import refuse_streams
 from ..arrays import Buffer
 from ..emulator import arithmetic
 from ..errors import CommTimeout, RankMismatch, YaliError
@@ -63,9 +64,7 @@ class StandIn:
     def run(
         self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
-        given = stream if isinstance(stream, list | tuple) else [stream]
-        if any(entry is not None for entry in given):
-            raise ValueError('a "cpu" Comm has no streams; leave stream out')
+        refuse_streams(stream)
         payloads = [ctypes.string_at(send.address, send.nbytes) for send in sends]
         try:
             everyones = self._exchange(step, sends[0], payloads)

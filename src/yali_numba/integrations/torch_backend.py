@@ -20,8 +20,8 @@ from .torch_work import Work
 
 _OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 _REDUCIBLE = {getattr(torch, dtype.name) for dtype in REDUCIBLE}
-# Jobs on GPUs pass pickled objects around as CPU tensors, and gloo copies them far faster.
-_MOST_EMULATED_COPY = 64 * KiB
+# The emulator would take minutes over a large CPU tensor or pickled object, so gloo takes those.
+_MOST_EMULATED_BYTES = 64 * KiB
 
 
 def _op_of(opts: Any) -> str | None:
@@ -37,11 +37,13 @@ def _plain(tensors: Sequence[Tensor]) -> bool:
 
 
 def _can_reduce(tensors: Sequence[Tensor], opts: Any) -> bool:
-    return bool(_op_of(opts)) and _plain(tensors) and all(t.dtype in _REDUCIBLE for t in tensors)
+    op = _op_of(opts)
+    ours = _plain(tensors) if op == "avg" else _can_copy(tensors)  # gloo may lack avg.
+    return bool(op) and ours and all(t.dtype in _REDUCIBLE for t in tensors)
 
 
 def _can_copy(tensors: Sequence[Tensor]) -> bool:
-    return _plain(tensors) and all(t.is_cuda or t.nbytes <= _MOST_EMULATED_COPY for t in tensors)
+    return _plain(tensors) and all(t.is_cuda or t.nbytes <= _MOST_EMULATED_BYTES for t in tensors)
 
 
 def _equal_parts(lists: Sequence[Sequence[Tensor]], parts: Sequence[Tensor]) -> bool:

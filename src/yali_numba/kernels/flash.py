@@ -1,9 +1,9 @@
 """flash: each block reads the peers' arrays where they are, between two barriers.
 
 Each rank reduces its share and writes it to every rank, which is safe in place because nobody else
-touches that share. Out of place, a short message skips those writes and their release: each rank
-reduces all of it for itself. Where a peer's array cannot be addressed, the blocks run stream's
-rings instead. Tiles are dealt to the blocks in turn, so all ranks move through memory together.
+touches that share. Out of place and up to `whole_limit`, it skips those writes and their release,
+and reduces the whole message for itself. Tiles are dealt to the blocks in turn, so all ranks move
+through memory together. Where a peer's array cannot be addressed, the blocks run stream's rings.
 """
 
 from numba import cuda

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     root: int
     slot_bytes: int
     ring_lanes: int
-    leaves_room: int  # whether this grid and the next fit in the Comm's half of the GPU
+    leaves_room: int  # whether two grids like this one fit in the Comm's half of the GPU
     rank: int
     workspaces: int  # all ranks' workspaces lie side by side from this address
     state: int

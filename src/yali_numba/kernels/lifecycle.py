@@ -35,9 +35,9 @@ def admit_next_call(variant: Variant, call: Call) -> None:
 def end_call(variant: Variant, call: Call, number: int, ok: bool, workers: int) -> None:
     """Leave as a whole block. The first `workers` blocks of the grid share the writing of recv."""
     thread, block = ptx.thread_index(), ptx.block_index()
-    ptx.admit_next_kernel(variant)  # This thread waits for no peer any more.
     # Every thread has read the ticket by now; otherwise a late one could see the next number.
     if ptx.syncthreads_and(ok):
+        ptx.admit_next_kernel(variant)  # The block waits for no peer any more.
         if thread == 0:
             tickets = TICKETS_PER_CALL + 1 - ptx.block_count() if block == 0 else 1
             ptx.add(call.state + TICKET, tickets, "relaxed", "gpu")

@@ -33,7 +33,7 @@ def packet(variant: Variant, call: Call) -> None:
         # One extra block swaps headers, so that the data does not wait for them.
         ok = meet_peer(variant, call, number, True).agreed
     else:
-        admit_next_call(variant, call)  # It takes effect once the headers' block ends.
+        admit_next_call(variant, call)  # The headers' block holds it back.
         first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
         stride = workers * variant.tile_bytes
         offset = first

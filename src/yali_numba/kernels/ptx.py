@@ -193,7 +193,7 @@ def wait_for_last_kernel(builder: Any, of: VariantType) -> None:
 
 @_primitive(types.void)
 def admit_next_kernel(builder: Any, of: VariantType) -> None:
-    """Once every block has said so, the next launch may take its place on the GPU and wait."""
+    """Once a thread of every block has said so, the next launch may start, and wait."""
     if of.arch >= 90:
         _asm(builder, "griddepcontrol.launch_dependents;", [])
 

@@ -112,6 +112,8 @@ def our_piece(variant: Variant, call: Call, schedule: Schedule, step: int) -> Sh
 
 @device
 def scatter_pieces(variant: Variant, call: Call, schedule: Schedule, step: int) -> None:
+    if variant.is_allgather:
+        return
     # Each rank starts with the one after it, so that no link gets all the traffic at once.
     owner = next_rank(variant, call.rank)
     while owner != call.rank:

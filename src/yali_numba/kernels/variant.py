@@ -8,6 +8,7 @@ from .layout import PACKET_BYTES, STAGES, STAGING, VECTOR, WARP
 KERNELS = ("packet", "flash", "stream")
 COLLECTIVES = ("allreduce", "reduce_scatter", "allgather", "broadcast")
 REDUCING = ("allreduce", "reduce_scatter")
+SHARDED = ("reduce_scatter", "allgather")  # one of send and recv is a rank's part of the other
 
 
 @dataclass(frozen=True)

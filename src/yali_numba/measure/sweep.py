@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..dispatch.plan import Plan
 from ..dtypes import Dtype
-from ..kernels.variant import REDUCING
+from ..kernels.variant import REDUCING, SHARDED
 from .rig import Rig
 from .speed_of_light import SpeedOfLight
 from .timing import Method
@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
     def cases(self, rig: Rig) -> Iterator[tuple[Case, Plan]]:
         """Raises if a plan cannot be had."""
         collective, world = self.collective, rig.comm.world_size
-        shares = world if collective in ("reduce_scatter", "allgather") else 1
+        shares = world if collective in SHARDED else 1
         for dtype in self.dtypes:
             for op in self.ops if collective in REDUCING else [None]:
                 for size in self.sizes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dispatch.plan import Plan
 from ..dtypes import Dtype
-from ..kernels.variant import REDUCING
+from ..kernels.variant import REDUCING, SHARDED
 from .patterns import POISON, Block, count_wrong, random_block, reduce_blocks, tile
 from .rig import Rig
 from .timing import Method, Samples, Step, replays_lasting, time_calls, wait
@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 def rank_count(collective: str, count: int, world: int) -> int:
     """The elements in the smaller of send and recv."""
-    return count // world if collective in ("reduce_scatter", "allgather") else count
+    return count // world if collective in SHARDED else count
 
 
 def bus_factor(collective: str, world: int) -> float:

@@ -130,6 +130,7 @@ class Driver:
 
     def _make(self, kind, gpu, content=frozenset()):
         handle = next(self._handles)
+        self.capturing = set()  # handles of streams
         self._things[handle] = Thing(kind, gpu, content)
         return handle
 
@@ -224,6 +225,8 @@ class Driver:
 
     def cuStreamGetCaptureInfo(self, stream):
         self._get(stream, "stream", anywhere=True)
+        if int(stream) in self.capturing:  # Only the answer is modelled: launches still run.
+            return cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE, 7
         return cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE, 0
 
     def cuThreadExchangeStreamCaptureMode(self, mode):

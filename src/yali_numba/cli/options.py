@@ -1,4 +1,4 @@
-"""Options and output that `yali bench` and `yali tune` have in common."""
+"""Options and output that several subcommands have in common."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -60,3 +60,13 @@ def on_leader(job: Job, check: Callable[[], object]) -> None:
             failure = error
     if failure := job.allgather(failure)[0]:
         raise failure
+
+
+def choice_option(flag: str, given: str, choices: tuple[str, ...]) -> str:
+    def letters(word: str) -> str:
+        return word.lower().replace("_", "").replace("-", "")
+
+    for choice in choices:
+        if letters(choice) == letters(given):
+            return choice
+    raise ValueError(f"{flag} cannot be {given!r}; use one of {', '.join(choices)}")
