@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -62,6 +63,7 @@ def test_close_twice_is_harmless_and_use_after_it_raises(device):
             use()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("closes", [True, False], ids=["closed", "dropped"])
 def test_a_hundred_comms_leak_nothing(device, closes):
     def cycle():

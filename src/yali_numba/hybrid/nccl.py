@@ -32,7 +32,7 @@ def _import_bindings() -> Any:
         nccl.get_version()  # This loads the library itself.
     except (ImportError, OSError, RuntimeError) as error:
         raise YaliError(
-            f"this needs NCCL, which did not load ({error}); in the project's folder, "
+            f"this needs NCCL, which did not load ({str(error).strip()}); in the project's folder, "
             'run: pip install ".[nccl]" nvidia-nccl-cu13 (or nvidia-nccl-cu12)'
         ) from error
     return nccl
