@@ -148,6 +148,16 @@ def the_rest_goes_to_gloo_or_nccl(rank):
         bits = torch.tensor([1 << rank.rank])
         dist.all_reduce(bits, dist.ReduceOp.BOR, group)
         assert bits.item() == (1 << rank.world) - 1
+        if rank.device == "cpu":
+            import torch.distributed._functional_collectives as functional
+
+            for _ in range(200):  # gloo's worker frees one call's tensor as the next is queued.
+                dist.all_reduce(torch.ones(1, dtype=torch.uint8), group=group)
+            large = torch.full((rank.world * 20_000,), float(rank.rank))
+            part = functional.reduce_scatter_tensor(large, "sum", 0, group).wait()
+            dist.broadcast(part, 0, group)
+            whole = functional.all_gather_tensor(part, 0, group).wait()
+            assert whole.shape == large.shape and (whole == sum(range(rank.world))).all()
         x = values(rank, rank.rank)
         dist.reduce(x, 0, group=group)
         assert rank.rank or torch.equal(x, everyones(rank).sum(0))

@@ -56,6 +56,18 @@ def _given(opts: Any) -> tuple[Any, ...]:
     return () if opts is None else (opts,)
 
 
+def _on_cpu(tensors: Any) -> bool:
+    return isinstance(tensors, list) and bool(tensors) and all(t.is_cpu for t in tensors)
+
+
+def _in_turn(method: Callable[..., Any], outputs: Any, inputs: Any, *opts: Any) -> Any:
+    """A coalesced call as single ones, for the reason that `_other` gives."""
+    for output, input in zip(outputs, inputs, strict=True):
+        work = method(output, input, *opts)
+        work.wait()
+    return work
+
+
 def _call(method: Callable[..., Any], send: Tensor, recv: Tensor, **options: Any) -> None:
     with writable([recv]) as (dense,):
         method(dense if send is recv else send.detach().contiguous(), dense, **options)
@@ -85,6 +97,14 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return "yali"
+
+    def _other(self, tensors: Any) -> Any:
+        """What serves a call that our kernels do not.
+
+        The base class would hold the GIL while it takes gloo's lock, under which gloo's workers
+        take the GIL to free tensors: a deadlock. So gloo is called directly.
+        """
+        return self._get_backend(torch.device("cpu")) if _on_cpu(tensors) else super()
 
     def _comm_for(self, device: torch.device) -> Comm:
         if self._is_shut_down:
@@ -135,16 +155,16 @@ class ProcessGroupYali(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
         if _can_reduce(tensors, opts) and len(tensors) == 1:
             return self._run_pairs("allreduce", tensors, tensors, opts)
-        return super().allreduce(tensors, *_given(opts))
+        return self._other(tensors).allreduce(tensors, *_given(opts))
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         if _can_reduce(tensors, opts):
             return self._run_pairs("allreduce", tensors, tensors, opts)
-        return super().allreduce_coalesced(tensors, *_given(opts))
+        return self._other(tensors).allreduce_coalesced(tensors, *_given(opts))
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Any:
         if not (_can_copy(tensors) and len(tensors) == 1 and hasattr(opts, "rootRank")):
-            return super().broadcast(tensors, *_given(opts))
+            return self._other(tensors).broadcast(tensors, *_given(opts))
 
         def body(comm: Comm) -> None:
             if opts.rootRank == self.rank():
@@ -157,7 +177,7 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if not (_equal_parts(outputs, inputs) and _can_copy(inputs)):
-            return super().allgather(outputs, inputs, *_given(opts))
+            return self._other(inputs).allgather(outputs, inputs, *_given(opts))
 
         def body(comm: Comm) -> None:
             joined = inputs[0].new_empty((len(outputs[0]), inputs[0].numel()))
@@ -175,11 +195,13 @@ class ProcessGroupYali(dist.ProcessGroup):
     def allgather_into_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if _can_copy(inputs):
             return self._run_pairs("allgather", inputs, outputs, opts)
+        if _on_cpu(inputs):
+            return _in_turn(super()._allgather_base, outputs, inputs)
         return super().allgather_into_tensor_coalesced(outputs, inputs, *_given(opts))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if not (_equal_parts(inputs, outputs) and _can_reduce(outputs, opts)):
-            return super().reduce_scatter(outputs, inputs, *_given(opts))
+            return self._other(outputs).reduce_scatter(outputs, inputs, *_given(opts))
 
         def body(comm: Comm) -> None:
             joined = torch.cat([part.detach().reshape(-1) for part in inputs[0]])
@@ -195,7 +217,12 @@ class ProcessGroupYali(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if _can_reduce(inputs, opts):
             return self._run_pairs("reduce_scatter", inputs, outputs, opts)
+        if _on_cpu(inputs):
+            return _in_turn(super()._reduce_scatter_base, outputs, inputs, *_given(opts))
         return super().reduce_scatter_tensor_coalesced(outputs, inputs, *_given(opts))
+
+    def alltoall_base(self, output: Tensor, *arguments: Any, **options: Any) -> Any:
+        return self._other([output]).alltoall_base(output, *arguments, **options)
 
     # Their names since torch 2.13. It finds the coalesced ones under their old names.
     all_gather_single = _allgather_base
