@@ -178,18 +178,20 @@ class Queues:
                     order.after_plain_launch(stream)
 
     def _find_placement(self, callers: list[int]) -> Placement:
-        """A rank keeps the caller's stream unless it would then run in turn with another rank."""
+        """Ranks keep the caller's streams unless those on one GPU would then run in turn.
+
+        If so, all of them fork. One left on a shared stream could hold up another thread's copy,
+        and that copy, inside the driver, the next rank's launch.
+        """
         placement = Placement(callers, [], [])
-        kept: dict[Gpu, list[int]] = {}
-        for order, handle in zip(self.orders, callers, strict=True):
-            others = kept.setdefault(order.gpu, [])
+        ranks = list(zip(self.orders, callers, strict=True))
+        for order, handle in ranks:
+            here = [theirs for other, theirs in ranks if other.gpu is order.gpu]
             # The legacy stream takes turns with every blocking stream, and with itself.
-            if handle in others or (others and any(map(is_legacy, [handle, *others]))):
+            forks = len(here) > 1 and (len(set(here)) < len(here) or any(map(is_legacy, here)))
+            if forks:
                 placement.forks.append((order, handle))
-                placement.launch_on.append(order.private)
-            else:
-                others.append(handle)
-                placement.launch_on.append(handle)
+            placement.launch_on.append(order.private if forks else handle)
         return placement
 
     def wait(self, gives_up: Callable[[float], bool] = lambda seconds: False) -> None:
