@@ -40,7 +40,7 @@ class Caller(ABC):
         """Raises for any bad argument but the stream. `recv` is `send` itself when in place."""
         facts: Hashable
         try:
-            facts = (collective, op, root, plan, recv is send, tensor_facts(send, recv))
+            facts = (collective, op, root, plan, tensor_facts(send, recv))
             if resolved := self._checked.get(facts):
                 return resolved
         except (AttributeError, RuntimeError, TypeError):

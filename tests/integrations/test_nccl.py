@@ -98,13 +98,13 @@ class Bindings:
 def bindings(monkeypatch):
     bindings = Bindings()
     monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=bindings))
-    monkeypatch.setattr("yali_numba.gpu.launch.is_done", lambda event: True)
-    monkeypatch.setattr("yali_numba.gpu.launch._check_stream", lambda *arguments: None)
+    monkeypatch.setattr("yali_numba.gpu.queues.is_done", lambda event: True)
+    monkeypatch.setattr("yali_numba.gpu.queues._check_stream", lambda *arguments: None)
     return bindings
 
 
 def connect(timeout=60, share_a_gpu=False):
-    from yali_numba.gpu.launch import Queues
+    from yali_numba.gpu.queues import Queues
     from yali_numba.gpu.streams import CallOrder
 
     group = LocalGroup(2)
@@ -180,7 +180,7 @@ def test_a_failed_or_stuck_set_up_is_rolled_back(bindings, hangs):
 )
 def test_a_failure_ends_nccls_waits_and_ours(bindings, monkeypatch, cause, message):
     library, runtime = connect(timeout=1 if cause == "stall" else 60)
-    monkeypatch.setattr("yali_numba.gpu.launch.is_done", lambda event: False)
+    monkeypatch.setattr("yali_numba.gpu.queues.is_done", lambda event: False)
     if cause == "error":
         bindings.status = 6
     elif cause == "abort":

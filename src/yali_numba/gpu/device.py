@@ -1,14 +1,14 @@
 """One GPU: what it is, and its context."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from ..errors import YaliError
 from .blocks import Capacity
-from .driver import checked, cu, device_count
+from .driver import DriverCall, checked, cu, device_count
 
 OLDEST_ARCH = 75
 
@@ -50,6 +50,10 @@ class Gpu:
             yield
         finally:
             cu.cuCtxPopCurrent()
+
+    def later(self, function: Callable[..., Any], *arguments: Any) -> DriverCall:
+        """A call in this GPU's context, for `call_all` to make."""
+        return int(self.context), function, arguments
 
 
 @cache

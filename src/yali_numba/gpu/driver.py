@@ -1,6 +1,7 @@
 """Calling the CUDA driver, with its status codes turned into exceptions."""
 
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -9,8 +10,10 @@ from ..errors import YaliError
 
 __all__ = [
     "LAUNCH_LOCK",
+    "DriverCall",
     "DriverError",
     "OutOfMemory",
+    "call_all",
     "checked",
     "cu",
     "device_count",
@@ -20,6 +23,9 @@ __all__ = [
 # Loading a module or freeing memory blocks until running kernels end. Between the launches of two
 # ranks that would be a deadlock, so the whole process does one or the other under this lock.
 LAUNCH_LOCK = threading.RLock()
+
+# Made ready once and made many times: a context, a function of the driver's, and its arguments.
+DriverCall = tuple[int, Callable[..., Any], tuple[Any, ...]]
 
 
 class DriverError(YaliError):
@@ -37,6 +43,22 @@ def checked(returned: tuple[Any, ...], doing: str = "a driver call") -> Any:
         kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
         raise kind(f"{doing} failed with {status.name}")
     return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def call_all(calls: Iterable[DriverCall]) -> None:
+    """Make each call in its context, and leave the caller's as it was."""
+    callers = current = int(cu.cuCtxGetCurrent()[1])
+    try:
+        for context, function, arguments in calls:
+            if context != current:
+                current = context
+                checked(cu.cuCtxSetCurrent(current))
+            returned = function(*arguments)
+            if returned[0]:
+                checked(returned, function.__name__)
+    finally:
+        if current != callers:
+            cu.cuCtxSetCurrent(callers)
 
 
 def driver_version() -> str:

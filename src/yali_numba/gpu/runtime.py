@@ -15,16 +15,15 @@ from ..errors import YaliError
 from ..group.base import Group, is_local, together
 from ..group.pages import share_pages
 from ..kernels.layout import EVERYWHERE, PRIVATE, RINGS, STATE_BYTES, WORKSPACE_BYTES
-from ..kernels.variant import Variant
 from ..log import logger, switched_on
 from ..regions import Regions
 from ..runtime import Launch, Launcher, Shifts, shifts_row
 from . import memory, modules, probe, shared
-from .blocks import block_threads
 from .device import open_gpu
 from .driver import LAUNCH_LOCK, OutOfMemory
-from .launch import PackedLaunch, Queues
+from .launch import PackedLaunch, variant_of
 from .profile import Profiler
+from .queues import Queues
 from .topology import check_peer_access, enable_peer_access, survey
 
 
@@ -146,26 +145,26 @@ class GpuRuntime:
         # Each process of the group may be compiling too.
         share = len(self._group.ranks) / self._group.world_size
         processors = int(share * (os.cpu_count() or 1))
-        modules.load(self.gpus, map(_variant, launches), processors)
+        modules.load(self.gpus, map(variant_of, launches), processors)
 
     def prepare(self, launch: Launch) -> Launcher:
         return self._prepare(launch, self.board.timeout_ns)
 
     def _prepare(self, launch: Launch, timeout_ns: int) -> Launcher:
         self.load([launch])
-        region, region_of = self._regions(launch)
-        packed = []
-        for index, gpu in enumerate(self.gpus):
-            call = launch.call(
+        region, reach_of = self._regions(launch)
+        calls = [
+            launch.call(
                 most_blocks=self.most_blocks,
-                rank=self._group.ranks[index],
+                rank=rank,
                 workspaces=self._workspaces[index],
                 state=self.states[index],
                 board=self._boards[index],
                 timeout_ns=timeout_ns,
             )._replace(send_region=region, recv_region=region)
-            packed.append(PackedLaunch(gpu, _variant(launch), launch.blocks, call))
-        return partial(self.queues.launch, packed, region_of, launch)
+            for index, rank in enumerate(self._group.ranks)
+        ]
+        return partial(self.queues.launch, PackedLaunch(launch, self.gpus, calls, reach_of))
 
     def _regions(self, launch: Launch) -> tuple[int, Callable[[Buffer], int] | None]:
         """How peers address this launch's arrays: one answer for all, or a function to ask."""
@@ -232,7 +231,3 @@ class GpuRuntime:
         undo.callback(self.regions.close)
         self.release(undo)
         self.collect()
-
-
-def _variant(launch: Launch) -> Variant:
-    return launch.variant(block_threads(launch.plan.kernel, launch.message.world))

@@ -7,7 +7,7 @@ from typing import Any
 from ..arguments import per_rank
 from ..arrays import LEGACY_STREAM, Buffer, Stream
 from .device import Gpu
-from .driver import checked, cu
+from .driver import DriverCall, call_all, checked, cu
 from .memory import in_context
 
 _LEGACY_HANDLES = (0, 1)
@@ -99,23 +99,11 @@ class CallOrder:
         self._unmarked: Stream | None = None  # the last plain call's, until its event is recorded
         self._captured: tuple[int, int] | None = None  # the last captured call's capture and stream
 
-    def _link(self, earlier: int, later: int) -> None:
-        """Make one stream wait for what another holds now."""
-        checked(cu.cuEventRecord(self._link_event, earlier), "recording an event")
-        checked(cu.cuStreamWaitEvent(later, self._link_event, 0), "waiting for an event")
-
-    def fork(self, caller: int) -> None:
-        self._link_in_context(caller, self.private)
-
-    def join(self, caller: int) -> None:
-        self._link_in_context(self.private, caller)
-
-    def _link_in_context(self, earlier: int, later: int) -> None:
-        if int(cu.cuCtxGetCurrent()[1]) == int(self.gpu.context):
-            self._link(earlier, later)
-        else:
-            with self.gpu.current():
-                self._link(earlier, later)
+    def link(self, earlier: int, later: Sequence[int]) -> list[DriverCall]:
+        """What makes the `later` streams wait for all that the `earlier` one then holds."""
+        gpu, event = self.gpu, self._link_event
+        waits = [gpu.later(cu.cuStreamWaitEvent, cu.CUstream(each), event, 0) for each in later]
+        return [gpu.later(cu.cuEventRecord, event, cu.CUstream(earlier)), *waits]
 
     def before_launch(self, stream: Stream) -> bool:
         """Returns whether the call is a plain one, and not being captured."""
@@ -129,9 +117,9 @@ class CallOrder:
             return True
         # The caller orders a replay against other calls. We order the calls within it.
         if other is not None and capture_of(other) == capture:
-            self._link(other, handle)
+            call_all(self.link(other, [handle]))
         if self._captured and self._captured[0] == capture and self._captured[1] != handle:
-            self._link(self._captured[1], handle)
+            call_all(self.link(self._captured[1], [handle]))
         self._captured = capture, handle
         return False
 

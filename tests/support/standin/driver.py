@@ -72,7 +72,8 @@ class Driver:
     def install(self, patch):
         self.hardware.install(patch)
         for name in [name for name in vars(cu) if name[:2] == "cu" and name[2].isupper()]:
-            patch.setattr(cu, name, partial(self._call, name))
+            patch.setattr(cu, name, call := partial(self._call, name))
+            call.__name__ = name
         patch.setattr(modules, "_loaded", {})
         patch.setattr(cache, "fill_in_parallel", lambda targets, processors: None)
         patch.setattr(cache, "cubin_for", lambda variant, arch: pickle.dumps(variant))

@@ -1,0 +1,173 @@
+"""Putting a call on the streams of every rank driven here, in order with the calls before it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from ..arrays import Buffer, Stream
+from ..board import Board
+from ..errors import CommClosed
+from .device import Gpu
+from .driver import LAUNCH_LOCK, DriverCall, call_all, cu
+from .launch import PackedLaunch
+from .profile import Profiler
+from .streams import CallOrder, is_done, is_lasting, is_legacy, read_streams
+
+_SPIN_SECONDS = 0.002
+_NAP_SECONDS = 0.0002
+
+
+class Placement(NamedTuple):
+    """Where each rank launches, given the caller's streams."""
+
+    callers: list[int]
+    launch_on: list[int]
+    forks: list[DriverCall]  # from the caller's streams to private ones
+    joins: list[DriverCall]  # and back
+
+
+class Queues:
+    """The streams and call order of all ranks driven here.
+
+    Most calls use the streams of the call before, which keeps them in order at no cost.
+    """
+
+    def __init__(
+        self, ranks: Sequence[int], gpus: Sequence[Gpu], board: Board, undo: ExitStack
+    ) -> None:
+        self.orders = [CallOrder(gpu, undo) for gpu in gpus]
+        self.profiler: Profiler | None = None
+        self.closed = False
+        self._ranks, self._board = ranks, board
+        # The last call's, if it was a plain one on streams that last.
+        self._placement: Placement | None = None
+        # Whether the orders know of that placement's streams. A wait makes them forget.
+        self._noted = False
+        # While they do: a `stream` argument that is known to name those very streams.
+        self._same_streams: list[Any] | None = None
+
+    def launch(
+        self, packed: PackedLaunch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+    ) -> None:
+        with LAUNCH_LOCK:
+            if self.closed:
+                raise CommClosed
+            placement = self._placement
+            if placement is None or type(stream) is not list or stream != self._same_streams:
+                streams = read_streams(stream, sends, self._ranks)
+                if placement is None or not self._goes_on(placement, streams):
+                    self._launch_in_order(packed, sends, recvs, streams)
+                    return
+                if type(stream) is list and not any(entry is None for entry in stream):
+                    self._same_streams = stream.copy()
+            self._launch_all(packed.aim(sends, recvs, placement.launch_on), placement)
+
+    def _goes_on(self, placement: Placement, streams: list[Stream]) -> bool:
+        """Whether a call on these streams needs nothing but its launches."""
+        if [handle for handle, _ in streams] != placement.callers:
+            return False
+        if not self._noted and all(map(is_lasting, streams)):
+            for order, stream in zip(self.orders, streams, strict=True):
+                order.after_plain_launch(stream)
+            self._noted = True
+        return self._noted
+
+    def _launch_all(self, launches: Sequence[DriverCall], placement: Placement) -> None:
+        if placement.forks:
+            call_all(placement.forks)
+        try:
+            call_all(launches)
+        except BaseException:
+            self._board.abort()  # The ranks already launched must not wait for the rest.
+            raise
+        finally:
+            if placement.joins:
+                call_all(placement.joins)
+
+    def _launch_in_order(
+        self,
+        packed: PackedLaunch,
+        sends: Sequence[Buffer],
+        recvs: Sequence[Buffer],
+        streams: list[Stream],
+    ) -> None:
+        placement = self._find_placement([handle for handle, _ in streams])
+        with self.in_order(streams) as plain:
+            profiler = self.profiler if plain else None
+            with profiler.timing(packed.launch, placement.callers) if profiler else nullcontext():
+                self._launch_all(packed.aim(sends, recvs, placement.launch_on), placement)
+        if plain and all(map(is_lasting, streams)) and self.profiler is None:
+            self._placement, self._noted = placement, True
+
+    @contextmanager
+    def in_order(self, streams: Sequence[Stream]) -> Iterator[bool]:
+        """Make what is queued on `streams` the ranks' next call. Yields False under capture."""
+        self._placement, self._noted, self._same_streams = None, False, None
+        for rank, order, (handle, _) in zip(self._ranks, self.orders, streams, strict=True):
+            _check_stream(rank, order.gpu, handle)
+        plain = []
+        for order, stream in zip(self.orders, streams, strict=True):
+            with order.gpu.current():
+                plain.append(order.before_launch(stream))
+        try:
+            yield all(plain)
+        finally:  # Even after Ctrl-C, the next call must wait for this one.
+            for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
+                if is_plain:
+                    order.after_plain_launch(stream)
+
+    def _find_placement(self, callers: list[int]) -> Placement:
+        """Ranks keep the caller's streams unless those on one GPU would then run in turn.
+
+        If so, all of them fork. One left on a shared stream could hold up another thread's copy,
+        and that copy, inside the driver, the next rank's launch.
+        """
+        placement = Placement(callers, [], [], [])
+        ranks = list(zip(self.orders, callers, strict=True))
+        forking: dict[tuple[Gpu, int], list[CallOrder]] = {}
+        for order, handle in ranks:
+            here = [theirs for other, theirs in ranks if other.gpu is order.gpu]
+            # The legacy stream takes turns with every blocking stream, and with itself.
+            forks = len(here) > 1 and (len(set(here)) < len(here) or any(map(is_legacy, here)))
+            if forks:
+                forking.setdefault((order.gpu, handle), []).append(order)
+                placement.joins.extend(order.link(order.private, [handle]))
+            placement.launch_on.append(order.private if forks else handle)
+        for (_, handle), orders in forking.items():
+            placement.forks.extend(orders[0].link(handle, [order.private for order in orders]))
+        return placement
+
+    def wait(self, gives_up: Callable[[float], bool] = lambda seconds: False) -> None:
+        """Poll rather than block in the driver, where Ctrl-C is not heard."""
+        events, start = [], time.monotonic()
+        with LAUNCH_LOCK:
+            self._noted, self._same_streams = False, None
+            for order in () if self.closed else self.orders:
+                with order.gpu.current():
+                    events.append(order.mark())
+        while events:
+            with LAUNCH_LOCK:  # Another thread may close the Comm, which destroys the events.
+                if self.closed:
+                    return
+                if is_done(events[-1]):
+                    events.pop()
+                    continue
+            waited = time.monotonic() - start
+            if gives_up(waited):
+                return
+            if waited > _SPIN_SECONDS:
+                time.sleep(_NAP_SECONDS)
+        if self.profiler is not None:
+            with LAUNCH_LOCK:
+                self.profiler.report()
+
+
+def _check_stream(rank: int, gpu: Gpu, handle: int) -> None:
+    with gpu.current():
+        status, context = cu.cuStreamGetCtx(handle)
+    if status or int(context) != int(gpu.context):
+        raise ValueError(
+            f"stream of rank {rank} does not belong to GPU {gpu.index}, where the rank runs; "
+            "pass one made on that GPU"
+        )
