@@ -72,8 +72,10 @@ def test_allreduce_assembles(kernel, dtype, op, world, arch):
     ("collective", "dtype", "op", "world", "arch"),
     [
         ("reduce_scatter", "bfloat16", "avg", 4, 80),
-        # Not at 1 or 2 ranks, where flash's 64 registers fall a few short for narrow copies.
+        ("reduce_scatter", "bfloat16", "sum", 2, 90),
         ("allgather", "uint8", None, 3, 75),
+        ("allgather", "bfloat16", None, 2, 90),
+        ("broadcast", "uint8", None, 2, 90),
         ("broadcast", "float64", None, 7, 100),
     ],
 )

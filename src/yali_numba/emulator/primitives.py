@@ -40,6 +40,9 @@ class Primitives:
     def reread(self, call: Call) -> Call:
         return call
 
+    def opaque(self, word: int) -> int:
+        return word
+
     def syncthreads(self) -> None:
         self._scheduler.barrier(True)
 

@@ -163,6 +163,12 @@ def reread(builder: Any, call: Any) -> Any:
     return [_asm(builder, "mov.u64 $0, $1;", [I64], field) for field in call]
 
 
+@_primitive(types.int64)
+def opaque(builder: Any, word: Any) -> Any:
+    """The same word. A loop that counts with it is not unrolled, which would spill registers."""
+    return _asm(builder, "mov.u64 $0, $1;", [I64], word)
+
+
 @device
 def syncthreads() -> None:
     cuda.syncthreads()
@@ -315,8 +321,11 @@ def load_shared_vector(builder: Any, offset: Any) -> Any:
 def copy_async(builder: Any, of: VariantType, offset: Any, address: Any, evict_first: Any) -> None:
     """Start copying a vector to shared memory. It is not there until its group is waited for."""
     plain = "cp.async.cg.shared.global [$0], [$1], 16;"
+    # The min changes no address. Without it, assemblers before 13.4 may fold a uniform register
+    # into the shared address, and beside a cache hint that makes an illegal instruction.
     hinted = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
-    hinted += "cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, policy; }"
+    hinted += ".reg .u32 at; min.u32 at, $0, 0xfffffff0; "
+    hinted += "cp.async.cg.shared.global.L2::cache_hint [at], [$1], 16, policy; }"
     if of.arch < 80:
         plain = "{ .reg .u64 a, b; ld.global.v2.u64 {a, b}, [$1]; st.shared.v2.u64 [$0], {a, b}; }"
         hinted = plain

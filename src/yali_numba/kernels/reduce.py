@@ -125,13 +125,13 @@ def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
             ptx.store_vector(target + offset + tile, second)
             ptx.store_vector(target + offset + 2 * tile, third)
             ptx.store_vector(target + offset + 3 * tile, fourth)
-            done += 4 * tile
+            done = ptx.opaque(done + 4 * tile)
         while done + tile <= nbytes:
             offset = done + thread * VECTOR
             ptx.store_vector(target + offset, ptx.load_vector(source + offset))
-            done += tile
+            done = ptx.opaque(done + tile)
     row, offset = variant.row_bytes, done + first_element(variant)
     while offset < nbytes:
         vector = ptx.gather(variant, source + offset, row, nbytes - offset)
         ptx.scatter(variant, target + offset, row, nbytes - offset, vector)
-        offset += tile
+        offset = ptx.opaque(offset + tile)
