@@ -101,6 +101,19 @@ def test_a_repeated_call_is_checked_afresh_where_it_differs_and_keeps_no_tensor_
         assert watcher() is None
 
 
+@pytest.mark.parametrize("kernel", ["packet", "flash"])
+def test_repeated_calls_of_one_size_each_use_their_own_tensors(device, kernel):
+    pairs = [[ones(device, 8) * (index + rank) for rank in range(2)] for index in range(3)]
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        plan = comm.plan(8, "float32", kernel=kernel, lanes=1, ctas_per_lane=1)
+        for send, recv in [(0, 1)] * 4 + [(0, 2), (0, 1), (1, 2), (1, 0), (2, 2)] * 4:
+            wanted = sum(pairs[send])
+            comm.allreduce(pairs[send], pairs[recv], plan=plan)
+            assert all(torch.equal(tensor, wanted) for tensor in pairs[recv])
+            for tensor in pairs[recv]:
+                tensor.uniform_()
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

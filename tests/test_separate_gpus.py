@@ -2,12 +2,14 @@
 
 import gc
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import yali_numba as yali
+from yali_numba.arrays import describe
 
 from support import reference
 from support.reference import KERNELS
@@ -114,16 +116,42 @@ def test_a_stream_may_be_destroyed_after_sync(two_gpus):
     assert arrays[0].values[0] == 2**7
 
 
+def test_a_remembered_call_follows_its_arrays_and_streams():
+    """Torch has no tensors on the stand-in, so buffers go to the launcher as a Comm keeps them."""
+    with stand_in(1) as driver, yali.Comm([0, 0]) as comm:
+        pairs = [[driver.array(0, np.ones(8, "int32")) for _ in range(2)] for _ in range(2)]
+        kept = [[replace(describe(array), array=None) for array in pair] for pair in pairs]
+        launcher = comm._engine._resolve("allreduce", pairs[0], pairs[0], "sum", 0, None)[0]
+        apart, together = [driver.stream(0), driver.stream(0)], [driver.stream(0)] * 2
+        for streams in apart, together, apart:
+            for which in 0, 0, 1, 0:
+                launcher(kept[which], kept[which], streams)
+        comm.sync()
+        assert [array.values[0] for pair in pairs for array in pair] == [2**9] * 2 + [2**3] * 2
+
+
+def test_a_launcher_refuses_once_its_comm_is_closed():
+    with stand_in(1) as driver:
+        with yali.Comm([0, 0]) as comm:
+            arrays, streams = arrays_on(driver, [0, 0]), [driver.stream(0), driver.stream(0)]
+            launcher, *buffers = comm._engine._resolve("allreduce", arrays, arrays, "sum", 0, None)
+            for _ in range(3):
+                launcher(*buffers, streams)
+        with pytest.raises(yali.CommClosed):
+            launcher(*buffers, streams)
+
+
 def test_ctrl_c_just_after_a_launch_keeps_call_order(two_gpus):
+    from yali_numba.gpu.launch import PackedLaunch
+
     _, comm, arrays, first, second = two_gpus
-    queues = comm._engine.runtime.queues
-    launch_all = queues._launch_all
+    run = PackedLaunch.run
 
     def interrupted(*arguments):
-        launch_all(*arguments)
+        run(*arguments)
         raise KeyboardInterrupt
 
-    with mock.patch.object(queues, "_launch_all", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(PackedLaunch, "run", interrupted), pytest.raises(KeyboardInterrupt):
         comm.allreduce(arrays, stream=first)
     comm.allreduce(arrays, stream=second)
     comm.sync()

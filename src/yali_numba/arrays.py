@@ -189,13 +189,13 @@ def describe(array: Any) -> Buffer:
 
 def tensor_facts(send: Any, recv: Any) -> Hashable:
     """All that reading these torch tensors, bare or in lists, depends on. Other arrays raise."""
-    facts: tuple[Any, ...]
+    facts: Hashable
     if type(send) is list and type(recv) is list:
-        facts, tensors = (len(send), recv is send), send if recv is send else send + recv
+        facts, tensors = len(send), send if recv is send else send + recv
     else:
-        facts, tensors = (1, recv is send), [send] if recv is send else [send, recv]
-    for one in tensors:
-        facts += one.data_ptr(), one.nbytes, one.dtype, one.get_device(), one.is_contiguous()
+        facts, tensors = 1, [send] if recv is send else [send, recv]
+    for one in tensors:  # Nesting is quicker than extending.
+        facts = facts, one.data_ptr(), one.nbytes, one.dtype, one.get_device(), one.is_contiguous()
     return facts
 
 

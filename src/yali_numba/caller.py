@@ -13,7 +13,7 @@ from .kernels.variant import REDUCING
 from .log import logger, switched_on
 from .runtime import Launch, Launcher, Runtime
 
-_MOST_REMEMBERED = 4096
+MOST_REMEMBERED = 4096
 
 Resolved = tuple[Launcher, Sequence[Buffer], Sequence[Buffer]]
 
@@ -26,6 +26,8 @@ class Caller(ABC):
         # calls. The checks depend on nothing but the key. Whether peers can address an array does,
         # so that is still asked at every launch.
         self._checked: dict[Hashable, Resolved] = {}
+        # A call is remembered the second time, since keeping every one would busy the collector.
+        self._seen_once: dict[Hashable, None] = {}
         self._logged: set[Hashable] | None = set() if switched_on("YALI_DEBUG") else None
 
     @abstractmethod
@@ -40,7 +42,7 @@ class Caller(ABC):
         """Raises for any bad argument but the stream. `recv` is `send` itself when in place."""
         facts: Hashable
         try:
-            facts = (collective, op, root, plan, tensor_facts(send, recv))
+            facts = (collective, op, root, plan, recv is send, tensor_facts(send, recv))
             if resolved := self._checked.get(facts):
                 return resolved
         except (AttributeError, RuntimeError, TypeError):
@@ -59,11 +61,18 @@ class Caller(ABC):
             launcher = self._prepare(self.launch_for(*key))
             _remember(self._launchers, key, launcher)
 
-        if facts is not None and told_by_their_facts(sends + recvs):
+        if facts is not None and self._comes_again(facts) and told_by_their_facts(sends + recvs):
             for buffer in sends + recvs:
                 buffer.array = None  # Remembering a tensor must not keep it alive.
             _remember(self._checked, facts, (launcher, sends, recvs))
         return launcher, sends, recvs
+
+    def _comes_again(self, facts: Hashable) -> bool:
+        mark = hash(facts)
+        if mark in self._seen_once:
+            return True
+        _remember(self._seen_once, mark, None)
+        return False
 
     def launch_for(
         self,
@@ -103,6 +112,6 @@ class Caller(ABC):
 
 
 def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(memory) >= _MOST_REMEMBERED:
+    if len(memory) >= MOST_REMEMBERED:
         memory.clear()
     memory[key] = value

@@ -94,7 +94,7 @@ class Engine(Caller):
             self.check()
         launcher, sends, recvs = self._resolve(collective, send, recv, op, root, plan)
         launcher(sends, recvs, stream)
-        if self._alarm[0] and self.runtime.synchronous:
+        if self.runtime.synchronous and self._alarm[0]:
             self.check()
 
     def _prepare(self, launch: Launch) -> Launcher:

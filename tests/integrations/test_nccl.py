@@ -112,7 +112,7 @@ def connect(timeout=60, share_a_gpu=False):
     gpus = gpus[:1] * 2 if share_a_gpu else gpus
     orders = [mock.create_autospec(CallOrder, instance=True, gpu=gpu) for gpu in gpus]
     board = Board(group, timeout)
-    queues = Queues(group.ranks, [], board, None)
+    queues = Queues(group.ranks, [], None)
     queues.orders, queues._placement = orders, "the last placement"
     runtime = SimpleNamespace(gpus=gpus, queues=queues, board=board)
     return nccl.Nccl(group, [WHOLE], runtime, timeout), runtime

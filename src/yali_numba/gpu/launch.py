@@ -2,16 +2,18 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from ..arrays import Buffer
+from ..board import Board
 from ..kernels.layout import WORD, Call
 from ..kernels.variant import Variant
 from ..runtime import Launch
 from . import modules
 from .blocks import block_threads
 from .device import Gpu
-from .driver import DriverCall, checked, cu
+from .driver import DriverCall, DriverError, call_all, checked, cu
 
 _OVERLAP_ARCH = 90
 _OVERLAP_DRIVER = 12030  # the first that captures overlapping launches into graphs
@@ -19,6 +21,15 @@ _OVERLAP_DRIVER = 12030  # the first that captures overlapping launches into gra
 
 def variant_of(launch: Launch) -> Variant:
     return launch.variant(block_threads(launch.plan.kernel, launch.message.world))
+
+
+class Placement(NamedTuple):
+    """Where each rank launches, given the caller's streams."""
+
+    callers: list[int]
+    launch_on: list[int]
+    forks: list[DriverCall]  # from the caller's streams to private ones
+    joins: list[DriverCall]  # and back
 
 
 class PackedLaunch:
@@ -30,40 +41,59 @@ class PackedLaunch:
         gpus: Sequence[Gpu],
         calls: Sequence[Call],
         reach_of: Callable[[Buffer], int] | None,
+        board: Board,
     ) -> None:
         """Without `reach_of`, the regions that `calls` give hold for any array."""
         variant = variant_of(launch)
-        self.launch, self._reach_of = launch, reach_of
+        self.launch, self._reach_of, self._board = launch, reach_of, board
         self._configs = [_config(gpu, variant, launch.blocks) for gpu in gpus]
-        self._streams: Sequence[int] = ()
-        self._words: list[tuple[int, memoryview]] = []
-        self._pointers: list[Any] = []  # The driver calls hold only their addresses.
-        self._driver_calls: list[DriverCall] = []
-        for index, (gpu, call, config) in enumerate(zip(gpus, calls, self._configs, strict=True)):
+        self._words: list[memoryview] = []
+        self._pointers: list[Any] = []  # The launches hold only their addresses.
+        self._launches: list[DriverCall] = []
+        for gpu, call, config in zip(gpus, calls, self._configs, strict=True):
             words = (ctypes.c_int64 * len(call))(*call)
             first = ctypes.addressof(words)
             pointers = (ctypes.c_void_p * len(call))(*range(first, first + len(call) * WORD, WORD))
-            self._words.append((index, memoryview(words).cast("B").cast("q")))
+            self._words.append(memoryview(words).cast("B").cast("q"))
             self._pointers.append(pointers)
             arguments = config, modules.function(gpu, variant), ctypes.addressof(pointers), 0
-            self._driver_calls.append(gpu.later(cu.cuLaunchKernelEx, *arguments))
+            self._launches.append(gpu.later(cu.cuLaunchKernelEx, *arguments))
+        # What the words and the configs hold now, where that is known.
+        self._sends: Sequence[Buffer] | None = None
+        self._recvs: Sequence[Buffer] | None = None
+        self._placement: Placement | None = None
+        self._driver_calls: list[DriverCall] = []
 
-    def aim(
-        self, sends: Sequence[Buffer], recvs: Sequence[Buffer], streams: Sequence[int]
-    ) -> Sequence[DriverCall]:
-        """The launches for these arrays and streams. They hold until the next `aim`."""
-        reach_of = self._reach_of
-        for index, words in self._words:  # zip() would take longer than the loop's body.
-            words[0] = sends[index].address
-            words[1] = recvs[index].address
+    def run(self, sends: Sequence[Buffer], recvs: Sequence[Buffer], placement: Placement) -> None:
+        if sends is not self._sends or recvs is not self._recvs:
+            self._write_arrays(sends, recvs)
+        if placement is not self._placement:
+            self._write_streams(placement)
+        try:
+            call_all(self._driver_calls)
+        except BaseException:
+            self._board.abort()  # The ranks already launched must not wait for the rest.
+            with suppress(DriverError):
+                call_all(placement.joins)
+            raise
+
+    def _write_arrays(self, sends: Sequence[Buffer], recvs: Sequence[Buffer]) -> None:
+        self._sends, reach_of = None, self._reach_of
+        for index, words in enumerate(self._words):
+            send, recv = sends[index], recvs[index]
+            words[0], words[1] = send.address, recv.address
             if reach_of is not None:
-                words[2], words[3] = reach_of(sends[index]), reach_of(recvs[index])
-        if streams is not self._streams:
-            self._streams = ()  # Ctrl-C may come between two ranks.
-            for config, stream in zip(self._configs, streams, strict=True):
-                config.hStream = stream
-            self._streams = streams
-        return self._driver_calls
+                words[2], words[3] = reach_of(send), reach_of(recv)
+        # A remembered call's buffers come again, and keep no array alive.
+        if reach_of is None and send.array is None and recv.array is None:
+            self._recvs, self._sends = recvs, sends
+
+    def _write_streams(self, placement: Placement) -> None:
+        self._placement = None
+        for config, stream in zip(self._configs, placement.launch_on, strict=True):
+            config.hStream = stream
+        self._driver_calls = placement.forks + self._launches + placement.joins
+        self._placement = placement
 
 
 def _config(gpu: Gpu, variant: Variant, blocks: int) -> Any:

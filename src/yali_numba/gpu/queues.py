@@ -3,28 +3,19 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..arrays import Buffer, Stream
-from ..board import Board
 from ..errors import CommClosed
+from ..runtime import Launcher
 from .device import Gpu
-from .driver import LAUNCH_LOCK, DriverCall, call_all, cu
-from .launch import PackedLaunch
+from .driver import LAUNCH_LOCK, cu
+from .launch import PackedLaunch, Placement
 from .profile import Profiler
 from .streams import CallOrder, is_done, is_lasting, is_legacy, read_streams
 
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0002
-
-
-class Placement(NamedTuple):
-    """Where each rank launches, given the caller's streams."""
-
-    callers: list[int]
-    launch_on: list[int]
-    forks: list[DriverCall]  # from the caller's streams to private ones
-    joins: list[DriverCall]  # and back
 
 
 class Queues:
@@ -33,13 +24,11 @@ class Queues:
     Most calls use the streams of the call before, which keeps them in order at no cost.
     """
 
-    def __init__(
-        self, ranks: Sequence[int], gpus: Sequence[Gpu], board: Board, undo: ExitStack
-    ) -> None:
+    def __init__(self, ranks: Sequence[int], gpus: Sequence[Gpu], undo: ExitStack) -> None:
         self.orders = [CallOrder(gpu, undo) for gpu in gpus]
         self.profiler: Profiler | None = None
-        self.closed = False
-        self._ranks, self._board = ranks, board
+        self._closed = False
+        self._ranks = ranks
         # The last call's, if it was a plain one on streams that last.
         self._placement: Placement | None = None
         # Whether the orders know of that placement's streams. A wait makes them forget.
@@ -47,56 +36,48 @@ class Queues:
         # While they do: a `stream` argument that is known to name those very streams.
         self._same_streams: list[Any] | None = None
 
-    def launch(
-        self, packed: PackedLaunch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
-    ) -> None:
-        with LAUNCH_LOCK:
-            if self.closed:
-                raise CommClosed
-            placement = self._placement
-            if placement is None or type(stream) is not list or stream != self._same_streams:
-                streams = read_streams(stream, sends, self._ranks)
-                if placement is None or not self._goes_on(placement, streams):
-                    self._launch_in_order(packed, sends, recvs, streams)
-                    return
-                if type(stream) is list and not any(entry is None for entry in stream):
-                    self._same_streams = stream.copy()
-            self._launch_all(packed.aim(sends, recvs, placement.launch_on), placement)
+    def launcher(self, packed: PackedLaunch) -> Launcher:
+        def launch(sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any) -> None:
+            with LAUNCH_LOCK:
+                if type(stream) is list and stream == self._same_streams:
+                    placement = self._placement
+                else:
+                    placement = self._placement if self._goes_on(stream, sends) else None
+                if placement is None:
+                    self._launch_in_order(packed, sends, recvs, stream)
+                else:
+                    packed.run(sends, recvs, placement)
 
-    def _goes_on(self, placement: Placement, streams: list[Stream]) -> bool:
-        """Whether a call on these streams needs nothing but its launches."""
-        if [handle for handle, _ in streams] != placement.callers:
+        return launch
+
+    def _goes_on(self, stream: Any, sends: Sequence[Buffer]) -> bool:
+        """Whether a call with this `stream` argument needs nothing but its launches."""
+        if self._placement is None:
             return False
-        if not self._noted and all(map(is_lasting, streams)):
-            for order, stream in zip(self.orders, streams, strict=True):
-                order.after_plain_launch(stream)
+        streams = read_streams(stream, sends, self._ranks)
+        if [handle for handle, _ in streams] != self._placement.callers:
+            return False
+        if not self._noted:
+            if not all(map(is_lasting, streams)):
+                return False
+            for order, each in zip(self.orders, streams, strict=True):
+                order.after_plain_launch(each)
             self._noted = True
-        return self._noted
-
-    def _launch_all(self, launches: Sequence[DriverCall], placement: Placement) -> None:
-        if placement.forks:
-            call_all(placement.forks)
-        try:
-            call_all(launches)
-        except BaseException:
-            self._board.abort()  # The ranks already launched must not wait for the rest.
-            raise
-        finally:
-            if placement.joins:
-                call_all(placement.joins)
+        if type(stream) is list and not any(entry is None for entry in stream):
+            self._same_streams = stream.copy()
+        return True
 
     def _launch_in_order(
-        self,
-        packed: PackedLaunch,
-        sends: Sequence[Buffer],
-        recvs: Sequence[Buffer],
-        streams: list[Stream],
+        self, packed: PackedLaunch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
+        if self._closed:
+            raise CommClosed
+        streams = read_streams(stream, sends, self._ranks)
         placement = self._find_placement([handle for handle, _ in streams])
         with self.in_order(streams) as plain:
             profiler = self.profiler if plain else None
             with profiler.timing(packed.launch, placement.callers) if profiler else nullcontext():
-                self._launch_all(packed.aim(sends, recvs, placement.launch_on), placement)
+                packed.run(sends, recvs, placement)
         if plain and all(map(is_lasting, streams)) and self.profiler is None:
             self._placement, self._noted = placement, True
 
@@ -143,12 +124,12 @@ class Queues:
         events, start = [], time.monotonic()
         with LAUNCH_LOCK:
             self._noted, self._same_streams = False, None
-            for order in () if self.closed else self.orders:
+            for order in () if self._closed else self.orders:
                 with order.gpu.current():
                     events.append(order.mark())
         while events:
             with LAUNCH_LOCK:  # Another thread may close the Comm, which destroys the events.
-                if self.closed:
+                if self._closed:
                     return
                 if is_done(events[-1]):
                     events.pop()
@@ -161,6 +142,10 @@ class Queues:
         if self.profiler is not None:
             with LAUNCH_LOCK:
                 self.profiler.report()
+
+    def close(self) -> None:
+        """Refuse every later call. The caller holds LAUNCH_LOCK."""
+        self._closed, self._placement = True, None
 
 
 def _check_stream(rank: int, gpu: Gpu, handle: int) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .. import sharing
@@ -103,7 +102,7 @@ class GpuRuntime:
 
     def _allocate_own(self) -> None:
         gpus, undo = self.gpus, self._undo
-        self.queues = Queues(self._group.ranks, gpus, self.board, undo)
+        self.queues = Queues(self._group.ranks, gpus, undo)
         self._boards = memory.map_pages(self.board.pages, gpus, undo)
         self.states = [memory.allocate(gpu, STATE_BYTES, undo) for gpu in gpus]
 
@@ -164,7 +163,7 @@ class GpuRuntime:
             )._replace(send_region=region, recv_region=region)
             for index, rank in enumerate(self._group.ranks)
         ]
-        return partial(self.queues.launch, PackedLaunch(launch, self.gpus, calls, reach_of))
+        return self.queues.launcher(PackedLaunch(launch, self.gpus, calls, reach_of, self.board))
 
     def _regions(self, launch: Launch) -> tuple[int, Callable[[Buffer], int] | None]:
         """How peers address this launch's arrays: one answer for all, or a function to ask."""
@@ -223,7 +222,7 @@ class GpuRuntime:
                 raise
         finally:
             with LAUNCH_LOCK:
-                self.queues.closed = True
+                self.queues.close()
                 self._free(self._undo)
 
     def _free(self, undo: ExitStack) -> None:
