@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from yali_numba import YaliError
+from yali_numba.caller import MOST_REMEMBERED
 from yali_numba.cli.launcher import count_gpus
 from yali_numba.kernels.layout import MAX_RANKS
 from yali_numba.kernels.variant import COLLECTIVES
@@ -57,11 +58,15 @@ def targets(session: Session) -> None:
 def _against(
     session: Session, label: str, case: Case, plainer: Case, ranks: int, factor: float, what: str
 ) -> None:
-    """A figure whose target is a multiple of a plainer call's time."""
+    """A figure whose target is a multiple of a plainer call's time.
+
+    The two are timed one after the other on one Comm. Small calls differ by several percent from
+    one Comm to the next, which would pass for a difference between the cases.
+    """
     with session.figure(label) as figure:
-        reference = session.yali(plainer, ranks)["value"]
+        reference = session.time_call(plainer, ranks)["value"]
         times = f"{factor} x " * (factor != 1)
-        figure |= session.yali(case, ranks)
+        figure |= session.time_call(case, ranks)
         figure |= {"target": factor * reference, "basis": f"{times}{what} ({number(reference)} us)"}
 
 
@@ -121,6 +126,26 @@ def _on_tensors(rig: Rig, nbytes: int, own_streams: bool) -> Figure:
     return verified(trial, _PLAIN)
 
 
+def _on_new_tensors(rig: Rig, nbytes: int) -> Figure:
+    """Each call takes the next part of the arrays. There are more than a Comm remembers."""
+    calls = 2 * MOST_REMEMBERED
+    trial = Trial(rig, case_of(calls * nbytes))
+    sends, recvs, streams = baselines.as_tensors(trial)
+    send_parts, recv_parts = (
+        [list(parts) for parts in zip(*(whole.chunk(calls) for whole in tensors), strict=True)]
+        for tensors in (sends, recvs)
+    )
+
+    def call() -> None:
+        for send, recv in zip(send_parts, recv_parts, strict=True):
+            rig.comm.allreduce(send, recv, stream=streams)
+
+    trial.call = call
+    figure = verified(trial, Method("throughput", steps=1, rounds=REPLAYS))
+    samples = [sample / calls for sample in figure["samples"]]
+    return {**figure, "value": figure["value"] / calls, "samples": samples}
+
+
 def plain_calls(session: Session) -> None:
     row = TARGETS["plain_calls"]
     nbytes = parse_size(row["size"])
@@ -130,6 +155,8 @@ def plain_calls(session: Session) -> None:
         figure |= _on_tensors(session.rig(), nbytes, own_streams=True)
     with session.figure(label("torch tensors, both on the default stream")) as figure:
         figure |= _on_tensors(session.rig(), nbytes, own_streams=False)
+    with session.figure(label("new torch tensors at every call, a stream per rank")) as figure:
+        figure |= _on_new_tensors(session.rig(), nbytes)
     with session.figure(label("two bare launches, no all-reduce")) as figure:
         figure |= baselines.numba_add(session.rig(), nbytes, _PLAIN)
 

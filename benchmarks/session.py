@@ -68,15 +68,19 @@ class Session:
         self._open.close()
 
     def yali(self, case: Case, ranks: int = 2, kernel: str | None = None, **where: Any) -> Figure:
-        """One of our calls, timed in graph replays and verified, once in a run."""
+        """As `time_call`, but once in a run, so that tables that share a figure agree."""
         key = (case, ranks, kernel, *where.items())
         if key not in self._timed:
-            rig = self.rig(ranks, **where)
-            plan = rig.comm.plan(case.count, case.dtype, collective=case.collective, kernel=kernel)
-            trial = Trial(rig, case, plan if kernel else None)
-            timed = verified(trial, trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS))
-            self._timed[key] = {**timed, "plan": str(plan).partition(" (")[0]}
+            self._timed[key] = self.time_call(case, ranks, kernel, **where)
         return self._timed[key]
+
+    def time_call(self, case: Case, ranks: int, kernel: str | None = None, **where: Any) -> Figure:
+        """One of our calls, timed in graph replays and verified."""
+        rig = self.rig(ranks, **where)
+        plan = rig.comm.plan(case.count, case.dtype, collective=case.collective, kernel=kernel)
+        trial = Trial(rig, case, plan if kernel else None)
+        timed = verified(trial, trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS))
+        return {**timed, "plan": str(plan).partition(" (")[0]}
 
     @contextmanager
     def figure(self, name: str, **facts: Any) -> Iterator[Figure]:

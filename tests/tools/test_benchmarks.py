@@ -16,10 +16,10 @@ MACHINE = {"date": "2000-01-01", "devices": [{"name": "A | <b>card</b>"}]}
 class TinySession(session.Session):
     """Every message is short enough for the emulator behind the stand-in."""
 
-    def yali(self, case, ranks=2, kernel=None, **where):
+    def time_call(self, case, ranks, kernel=None, **where):
         if case.dtype.name == "bfloat16":
             raise RuntimeError("no such luck")
-        return super().yali(case._replace(count=8 + case.count % 2), ranks, kernel, **where)
+        return super().time_call(case._replace(count=8 + case.count % 2), ranks, kernel, **where)
 
 
 @pytest.fixture
