@@ -9,7 +9,7 @@ from typing import Any
 from yali_numba.dtypes import as_dtype
 from yali_numba.kernels.variant import Variant
 from yali_numba.measure.rig import Rig
-from yali_numba.measure.timing import MOST_CAPTURED, Method, Step
+from yali_numba.measure.timing import MOST_CAPTURED, Action, Method
 from yali_numba.measure.trial import Trial
 from yali_numba.sizes import MiB, divide_up
 
@@ -42,7 +42,7 @@ def copies(rig: Rig, link: str, nbytes: int) -> Figure:
     return {**figure_of(timed[name], ways[name][0]), "copied_by": name}
 
 
-def _torch_copies(copies: Sequence[Any], nbytes: int) -> Step:
+def _torch_copies(copies: Sequence[Any], nbytes: int) -> Action:
     import torch
 
     def tensor(station: Any, address: int) -> Any:
@@ -103,7 +103,7 @@ def numba_add(rig: Rig, nbytes: int, method: Method | None = None) -> Figure:
         return verified(trial, method or free_running(nbytes))
 
 
-def _bare_launches(trial: Trial) -> Step:
+def _bare_launches(trial: Trial) -> Action:
     """One cuLaunchKernel for each rank, with its arguments packed beforehand."""
     from yali_numba.gpu.driver import checked, cu
 

@@ -155,7 +155,7 @@ def plain_calls(session: Session) -> None:
         figure |= _on_tensors(session.rig(), nbytes, own_streams=True)
     with session.figure(label("torch tensors, both on the default stream")) as figure:
         figure |= _on_tensors(session.rig(), nbytes, own_streams=False)
-    with session.figure(label("new torch tensors at every call, a stream per rank")) as figure:
+    with session.figure(label("torch tensors at new addresses, a stream per rank")) as figure:
         figure |= _on_new_tensors(session.rig(), nbytes)
     with session.figure(label("two bare launches, no all-reduce")) as figure:
         figure |= baselines.numba_add(session.rig(), nbytes, _PLAIN)

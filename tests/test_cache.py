@@ -10,6 +10,7 @@ from yali_numba.dtypes import as_dtype
 from yali_numba.gpu import cache, compiler
 from yali_numba.kernels.variant import Variant
 
+from support.gpu import needs_compiler
 from support.scripts import run_python
 
 VARIANT = Variant("packet", "allreduce", as_dtype("fp32"), "sum", 2, 64)
@@ -93,7 +94,7 @@ def test_eight_processes_share_one_empty_cache(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler.is_installed(), reason="needs numba-cuda")
+@needs_compiler
 def test_workers_fill_the_cache(builds):
     targets = [(VARIANT, arch) for arch in (75, 80, 90, 100)]
     cache.fill_in_parallel(targets, processors=2)

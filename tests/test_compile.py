@@ -15,15 +15,12 @@ from yali_numba.gpu import compiler
 from yali_numba.gpu.blocks import block_threads, register_limit
 from yali_numba.kernels.variant import Variant
 
+from support.gpu import needs_compiler
 from support.reference import DTYPES, KERNELS, OPS
 from support.scripts import run_python
 
 ARCHS = (75, 80, 90, 100)
 SOURCE = Path(yali_numba.__file__).parent / "kernels"
-
-needs_compiler = pytest.mark.skipif(
-    not compiler.is_installed(), reason="needs numba-cuda: the cu12 or cu13 extra"
-)
 
 
 def pairwise(*axes):

@@ -1,6 +1,7 @@
 """The dispatcher: YALI's raw values, their fit to a GPU, and overrides."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,7 +31,9 @@ def message(nbytes, dtype="fp32", world=2):
 
 
 def raw(nbytes, dtype="fp32", **overrides):
-    return chooser().wish(message(nbytes, dtype), from_arguments(**overrides))
+    """The plan as the table asks for it, before it is made to fit."""
+    with mock.patch("yali_numba.dispatch.chooser.fit", lambda wish, *limits: wish):
+        return chooser().choose(message(nbytes, dtype), from_arguments(**overrides))
 
 
 @pytest.mark.parametrize(

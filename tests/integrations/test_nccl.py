@@ -16,7 +16,7 @@ import yali_numba as yali
 from yali_numba.arrays import describe
 from yali_numba.board import Board
 from yali_numba.group.base import LocalGroup
-from yali_numba.hybrid.library import Step, Team
+from yali_numba.hybrid.library import Team, TeamCall
 
 from support import reference
 from support.calls import Case
@@ -119,7 +119,7 @@ def connect(timeout=60, share_a_gpu=False):
 
 
 @pytest.mark.parametrize(
-    ("step", "dtype", "counts", "wanted"),
+    ("call", "dtype", "counts", "wanted"),
     [
         (("allreduce", "avg", 0), "bfloat16", (6, 6), ("all_reduce", 6, 9, 4)),
         (("allreduce", "min", 0), "int64", (6, 6), ("all_reduce", 6, 4, 3)),
@@ -128,11 +128,11 @@ def connect(timeout=60, share_a_gpu=False):
         (("broadcast", None, 1), "int16", (3, 3), ("broadcast", 6, 1, 1)),
     ],
 )
-def test_ranks_of_one_process_call_nccl_as_one_group(bindings, step, dtype, counts, wanted):
+def test_ranks_of_one_process_call_nccl_as_one_group(bindings, call, dtype, counts, wanted):
     library, runtime = connect()
     sends, recvs = ([describe(np.zeros(n, dtype)) for _ in range(2)] for n in counts)
     streams = [1 << 20, 1 << 21]
-    library.run(Step(WHOLE, *step), sends, recvs, streams)
+    library.run(TeamCall(WHOLE, *call), sends, recvs, streams)
     library.close()
     calls = [
         (wanted[0], sends[rank].address, recvs[rank].address, *wanted[1:], (rank, 2), streams[rank])
@@ -288,10 +288,10 @@ def check_streams_and_graphs(comm, count):
     with torch.cuda.graph(graph):
         comm.allreduce(x, y)
         comm.allreduce(y, plan=plans[1])
-    for step in (1, 2, 3):
-        x.copy_(step * (ramp + comm.rank))
+    for call in (1, 2, 3):
+        x.copy_(call * (ramp + comm.rank))
         graph.replay()
-        assert torch.equal(y, (step * total * world).float()), f"replay {step}"
+        assert torch.equal(y, (call * total * world).float()), f"replay {call}"
     graph.reset()
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from yali_numba.emulator.checker.order import Assumptions
-from yali_numba.emulator.checker.scenarios import Job, plain_scenario
+from yali_numba.emulator.checker.scenarios import Exercise, plain_scenario
 from yali_numba.emulator.loader import SOURCE, shipped_code
 from yali_numba.kernels.variant import COLLECTIVES, KERNELS
 
@@ -16,9 +16,9 @@ CALLS = [
 ]
 
 
-def races(world, jobs, transport, assumptions):
+def races(world, exercises, transport, assumptions):
     """Each race as the memory that it is in, and the two sides: who, and whether they write."""
-    scenario = plain_scenario(world, *jobs, transport=transport)
+    scenario = plain_scenario(world, *exercises, transport=transport)
     harness = scenario.harness(0, assumptions=assumptions)
     harness.model.tolerated = []
     scenario.play(harness)
@@ -43,10 +43,10 @@ def races(world, jobs, transport, assumptions):
 def test_only_a_flash_that_just_reads_its_peers_needs_loads_to_stay(
     world, collective, in_place, kernel, transport
 ):
-    job = Job(kernel, 12 if kernel == "packet" else 72, collective, in_place=in_place)
+    exercise = Exercise(kernel, 12 if kernel == "packet" else 72, collective, in_place=in_place)
     only_reads = collective == "reduce_scatter" or (collective == "allreduce" and not in_place)
     needs = kernel == "flash" and transport == "peer" and only_reads
-    found = races(world, [job], transport, Assumptions(finished_loads_stay=False))
+    found = races(world, [exercise], transport, Assumptions(finished_loads_stay=False))
     assert found == ({("array", "kernel reads", "caller writes")} if needs else set())
 
 
@@ -67,9 +67,9 @@ def test_only_a_flash_that_just_reads_its_peers_needs_loads_to_stay(
 def test_only_work_of_earlier_kernels_needs_their_end_to_release(
     kernel, transport, calls, dependent
 ):
-    jobs = [Job(kernel, 12)] * calls
+    exercises = [Exercise(kernel, 12)] * calls
     assert (
-        races(2, jobs, transport, Assumptions(False, False))
+        races(2, exercises, transport, Assumptions(False, False))
         - {
             ("array", "kernel reads", "caller writes")  # the other assumption's
         }
@@ -93,5 +93,5 @@ def test_a_relaxed_credit_is_a_race_unless_loads_are_assumed_to_stay(assumed):
         assert both in source
         return compile(source.replace(both, apart), str(SOURCE / "ring.py"), "exec")
 
-    scenario = plain_scenario(2, Job("stream", 512, "broadcast"), finished_loads_stay=assumed)
+    scenario = plain_scenario(2, Exercise("stream", 512, "broadcast"), finished_loads_stay=assumed)
     assert (scenario.fault(scenario.harness(0, SimpleNamespace(code=code))) is None) == assumed

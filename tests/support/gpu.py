@@ -3,6 +3,9 @@
 import itertools
 import os
 from functools import cache
+from importlib.util import find_spec
+
+import pytest
 
 from yali_numba import YaliError
 from yali_numba.dtypes import as_dtype
@@ -11,6 +14,10 @@ from yali_numba.gpu.blocks import block_threads
 from yali_numba.kernels.variant import Variant
 
 from .reference import DTYPES, KERNELS, OPS
+
+needs_compiler = pytest.mark.skipif(
+    not find_spec("numba_cuda"), reason="needs numba-cuda: the cu12 or cu13 extra"
+)
 
 # Compiling every variant would take an hour. Here each dtype meets each op, and each world size
 # meets every kernel and several dtypes and ops.

@@ -13,6 +13,7 @@ from ..dtypes import OPS, REDUCIBLE, Dtype, as_dtype, check_op
 from ..kernels.variant import COLLECTIVES, REDUCING
 from ..measure import report as text
 from ..measure.files import check_writable, write_atomically
+from ..measure.job import Job
 from ..measure.machine import describe_machine
 from ..measure.plot import check_can_plot, draw_sweep
 from ..measure.rig import Rig, ask_for_hardware_queues, open_rig
@@ -20,7 +21,7 @@ from ..measure.speed_of_light import SpeedOfLight, measure_speed_of_light
 from ..measure.sweep import Sweep, measure_row, sizes_between
 from ..measure.timing import MOST_CAPTURED, TIMINGS, Method
 from ..sizes import KiB, MiB, divide_up, format_size
-from .launcher import Job, open_job
+from .launcher import open_job
 from .options import (
     Device,
     Register,

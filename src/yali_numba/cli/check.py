@@ -8,12 +8,13 @@ import typer
 from ..dtypes import as_dtype
 from ..errors import YaliError
 from ..kernels.variant import COLLECTIVES, KERNELS, REDUCING
+from ..measure.job import Job
 from ..measure.rig import Rig, ask_for_hardware_queues, open_rig
 from ..measure.trial import Case, Trial
 from ..sizes import KiB, MiB
-from .info import Ranks, describe_comm, describe_job, say
-from .launcher import Job, open_job
-from .options import Device, Transport
+from .info import describe_comm, describe_job, say
+from .launcher import open_job
+from .options import Device, Ranks, Transport
 
 _TIMEOUT = 60.0
 # On a GPU, enough to go round the rings. The emulator's are smaller.

@@ -1,20 +1,13 @@
 """`yali info`: the machine, and what a Comm would do on it."""
 
 from collections.abc import Iterator
-from typing import Annotated
-
-import typer
 
 from ..comm import Comm
+from ..measure.job import Job
 from ..measure.machine import versions
 from ..sizes import format_size
-from .launcher import Job, count_gpus, open_job
-from .options import Device, Transport
-
-Ranks = Annotated[
-    int | None,
-    typer.Option("-g", "--ranks", help="Ranks in this process; by default, one per GPU."),
-]
+from .launcher import count_gpus, open_job
+from .options import Device, Ranks, Transport
 
 _SIZES = (4 << 10, 1 << 20, 128 << 20)
 

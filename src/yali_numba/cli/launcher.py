@@ -2,10 +2,8 @@
 
 import importlib
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ from ..group.join import Carrier, host_identity
 from ..group.mpi import MpiCarrier
 from ..group.torch import TorchCarrier
 from ..kernels.layout import MAX_RANKS
+from ..measure.job import Job
 from ..startup import default_device, parse_device
 
 # The variable in which each launcher gives its number of processes. The innermost comes first.
@@ -25,36 +24,6 @@ _LAUNCHERS = (
     ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
     ("mpiexec", "PMI_SIZE", "PMI_RANK"),
 )
-
-
-@dataclass(frozen=True)
-class Job:
-    """The processes of one command, and the ranks that this one drives."""
-
-    devices: list[int | str]  # for each rank driven here: a GPU's index, or "cpu"
-    world_size: int
-    description: str  # such as "2 ranks sharing GPU 0, in one process"
-    comm: Callable[..., Comm]  # collective; takes timeout, transport, tuning and seed
-    carrier: Carrier | None = None
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the process that prints."""
-        return self.carrier is None or self.carrier.rank == 0
-
-    @property
-    def emulated(self) -> bool:
-        return self.devices[0] == "cpu"
-
-    def allgather(self, value: Any) -> list[Any]:
-        """Each process's value: one in all without a launcher, and one per rank under it."""
-        if self.carrier is None:
-            return [value]
-        everyone = self.carrier.allgather(pickle.dumps(value), DEFAULT_TIMEOUT)
-        return [pickle.loads(raw) for raw in everyone]
-
-    def barrier(self) -> None:
-        self.allgather(None)
 
 
 def detect_launcher() -> tuple[str, int] | None:

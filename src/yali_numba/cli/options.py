@@ -11,11 +11,15 @@ from rich.live import Live
 from rich.text import Text
 
 from ..errors import YaliError
+from ..measure.job import Job
 from ..sizes import parse_size
-from .launcher import Job
 
 Device = Annotated[
     str | None, typer.Option(metavar="cpu|GPU", help="Put every rank on the emulator or one GPU.")
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option("-g", "--ranks", help="Ranks in this process; by default, one per GPU."),
 ]
 Transport = Annotated[str, typer.Option(metavar="auto|peer|host", help="As for Comm.")]
 Register = Annotated[

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from ..emulator.checker.mutants import Mutant, all_mutants
-from ..emulator.checker.scenarios import Job, Scenario, hunt, plain_scenario
+from ..emulator.checker.scenarios import Exercise, Scenario, hunt, plain_scenario
 from ..emulator.trace.chrome import to_chrome
 from ..emulator.trace.svg import to_svg
 from ..emulator.trace.timeline import Timeline
@@ -62,8 +62,10 @@ def trace(
         count = min(_COUNTS[kernel], most) if count is None else count
         if count > most:
             raise ValueError(f"--count is {count}; a picture of {world} ranks holds at most {most}")
-        job = Job(kernel, count, collective, lanes or 1, tuple(range(world)) if in_place else ())
-        timeline = _record(plain_scenario(world, job, finished_loads_stay=True), seed, None, True)
+        ranks_in_place = tuple(range(world)) if in_place else ()
+        exercise = Exercise(kernel, count, collective, lanes or 1, ranks_in_place)
+        scenario = plain_scenario(world, exercise, finished_loads_stay=True)
+        timeline = _record(scenario, seed, None, even=True)
     elif in_place or any(given is not None for given in (kernel, collective, ranks, count, lanes)):
         raise ValueError("--mutant picks a call that exposes it; leave out the call's options")
     else:

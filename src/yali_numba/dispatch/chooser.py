@@ -52,10 +52,6 @@ class Chooser:
         most_blocks = self.most_blocks[kernel] - (kernel == "packet")
         return fit(self._wish(message, kernel, fixed), message.world, most_blocks, fixed)
 
-    def wish(self, message: Message, arguments: Mapping[str, Override]) -> Plan:
-        """The plan as the table asks for it, before it is made to fit."""
-        return self._wish(message, *self._kernel(message, arguments))
-
     def _listed_kernel(self, message: Message) -> str:
         return self.table.lookup("kernel", "use", message) or "stream"
 

@@ -36,7 +36,12 @@ def narrow(variant: Variant, total: Any) -> tuple[int, int]:
     if not variant.reduces:
         vector: tuple[int, int] = total
         return vector
+    return PAIR.unpack(finish(variant, total))
+
+
+def finish(variant: Variant, total: Any) -> bytes:
+    """Divide for avg, toward zero for integers, and round once."""
     if variant.op == "avg":
         world = total.dtype.type(variant.world)
         total = total / world if variant.is_float else (total - np.fmod(total, world)) // world
-    return PAIR.unpack(total.astype(variant.dtype.numpy, copy=False).tobytes())
+    return bytes(total.astype(variant.dtype.numpy, copy=False).tobytes())

@@ -1,6 +1,6 @@
 """From a kernel's Python source to a cubin. This needs no GPU."""
 
-import importlib.util
+import importlib
 import re
 import threading
 from collections.abc import Iterator
@@ -22,10 +22,6 @@ _lock = threading.Lock()
 class Binary(NamedTuple):
     cubin: bytes
     log: str  # the assembler's report of registers and stack
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("numba_cuda") is not None
 
 
 @contextmanager

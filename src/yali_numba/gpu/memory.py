@@ -55,6 +55,25 @@ def download(gpu: Gpu, address: int, nbytes: int, stream: int) -> bytes:
     return target.raw
 
 
+def export_allocation(gpu: Gpu, base: int) -> bytes:
+    """What another process needs to open a plain allocation, by CUDA's legacy IPC."""
+    with gpu.current():
+        handle = checked(cu.cuIpcGetMemHandle(base), "exporting an array")
+    return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
+
+
+def open_allocation(gpu: Gpu, exported: bytes, owner: int, undo: ExitStack) -> int:
+    """Our address for it. The driver counts the opens, so two arrays may come from one."""
+    handle = cu.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), exported, cu.CU_IPC_HANDLE_SIZE)
+    with gpu.current():
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        opened = cu.cuIpcOpenMemHandle(handle, flags.value)
+    base = int(checked(opened, f"opening the array of rank {owner}"))
+    undo.callback(in_context, gpu, cu.cuIpcCloseMemHandle, base)
+    return base
+
+
 def in_context(gpu: Gpu, release: Any, *arguments: Any) -> None:
     """Release something. Errors are dropped: the rest must still go, and nothing can be mended."""
     with gpu.current():

@@ -4,7 +4,6 @@ What we allocate is made with cuMemCreate. An importer keeps such memory alive, 
 write to a peer that has died. The caller's own arrays can only go by legacy IPC, which does not.
 """
 
-import ctypes
 import os
 import weakref
 from collections.abc import Sequence
@@ -19,10 +18,9 @@ from ..runtime import learn_shifts
 from ..sizes import MiB, round_up
 from .device import Gpu
 from .driver import LAUNCH_LOCK, checked, cu
-from .memory import in_context, is_plain_allocation
+from .memory import export_allocation, in_context, is_plain_allocation, open_allocation
 
 _GRANULE = 2 * MiB
-_IPC_HANDLE_BYTES = 64
 
 # The memory of arrays that nobody holds any more. Queued kernels may still use it, and the garbage
 # collector must not wait for them: it may run between two ranks' launches, or in a graph capture.
@@ -110,22 +108,12 @@ def expose(group: Group, gpu: Gpu, buffer: Buffer, undo: ExitStack) -> list[int]
         check_shareable(rank, gpu, buffer)
         with gpu.current():
             base, _ = checked(cu.cuMemGetAddressRange(buffer.address), "finding an allocation")
-            handle = checked(cu.cuIpcGetMemHandle(base), "exporting an array")
-        raw = ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
-        return raw.hex(), buffer.address - int(base)
+        return export_allocation(gpu, int(base)).hex(), buffer.address - int(base)
 
     def open_one(peer: int, text: str, offset: int) -> int:
         if peer == rank:
             return buffer.address
-        handle = cu.CUipcMemHandle()
-        ctypes.memmove(handle.getPtr(), bytes.fromhex(text), _IPC_HANDLE_BYTES)
-        # The driver counts the opens of an allocation, so two arrays may come from one.
-        with gpu.current():
-            flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-            opened = cu.cuIpcOpenMemHandle(handle, flags.value)
-        base = int(checked(opened, f"opening the array of rank {peer}"))
-        undo.callback(in_context, gpu, cu.cuIpcCloseMemHandle, base)
-        return base + offset
+        return open_allocation(gpu, bytes.fromhex(text), peer, undo) + offset
 
     def open_all() -> list[int]:
         return [open_one(peer, *exported) for peer, exported in enumerate(everyone)]

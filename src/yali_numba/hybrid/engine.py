@@ -24,7 +24,7 @@ from ..kernels.variant import REDUCING
 from ..log import logger
 from ..runtime import Launch, Launcher
 from ..startup import Options, check_timeout, shared_settings
-from .library import Library, Step, Team
+from .library import Library, Team, TeamCall
 from .routes import Routes
 from .whole_group import WholeGroup
 
@@ -152,15 +152,15 @@ class Hybrid(Caller):
     def _prepare(self, launch: Launch) -> Launcher:
         runtime, message = self.runtime, launch.message
         if launch.plan.kernel == NCCL:
-            step = Step(self._whole, message.collective, launch.op, launch.root)
-            return partial(self._connect().run, step)
+            call = TeamCall(self._whole, message.collective, launch.op, launch.root)
+            return partial(self._connect().run, call)
         if not self._spans:
             return runtime.prepare(launch)
         scatter = launch._replace(message=self._routes.stage("reduce_scatter", message))
         gather = launch._replace(message=self._routes.stage("allgather", message), op=None)
         runtime.load([scatter, gather])
         between, whole = (
-            partial(self._connect().run, Step(team, "allreduce", launch.op, 0))
+            partial(self._connect().run, TeamCall(team, "allreduce", launch.op, 0))
             for team in (self._rail, self._whole)
         )
         stages = runtime.prepare(scatter), between, runtime.prepare(gather), whole

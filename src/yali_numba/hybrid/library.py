@@ -14,7 +14,7 @@ class Team(NamedTuple):
     members: tuple[int, ...]
 
 
-class Step(NamedTuple):
+class TeamCall(NamedTuple):
     """One collective of the library's."""
 
     team: Team
@@ -27,7 +27,7 @@ class Library(Protocol):
     failure: YaliError | None
 
     def run(
-        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+        self, call: TeamCall, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
         """Make the call for the ranks driven here, in order with the engine's calls.
 

@@ -14,7 +14,7 @@ from ..gpu.driver import LAUNCH_LOCK
 from ..gpu.runtime import GpuRuntime
 from ..gpu.streams import read_streams
 from ..group.base import Group, gather, together
-from .library import Step, Team
+from .library import Team, TeamCall
 
 _DTYPES = {
     "float32": "Float32", "float16": "Float16", "bfloat16": "Bfloat16",
@@ -113,7 +113,7 @@ class Nccl:
             )
 
     def run(
-        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+        self, call: TeamCall, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
         streams = read_streams(stream, sends, self._ranks)
         handles, queues = [handle for handle, _ in streams], self._runtime.queues
@@ -124,35 +124,39 @@ class Nccl:
                 raise CommClosed
             with queues.in_order(streams):
                 try:
-                    self._enqueue_all(step, sends, recvs, handles)
+                    self._enqueue_all(call, sends, recvs, handles)
                 except self._nccl.NCCLError as error:
                     cause = f"NCCL refused a call ({error}); NCCL_DEBUG=WARN shows why"
                     self._fail(YaliError(cause))
 
     def _enqueue_all(
-        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], handles: Sequence[int]
+        self,
+        call: TeamCall,
+        sends: Sequence[Buffer],
+        recvs: Sequence[Buffer],
+        handles: Sequence[int],
     ) -> None:
-        gpus, comms = self._runtime.gpus, self._comms[step.team.name]
+        gpus, comms = self._runtime.gpus, self._comms[call.team.name]
         with gpus[0].current():
             self._nccl.group_start()
             try:
                 for gpu, *arguments in zip(gpus, sends, recvs, comms, handles, strict=True):
                     with gpu.current():
-                        self._enqueue(step, *arguments)
+                        self._enqueue(call, *arguments)
             finally:
                 self._nccl.group_end()
 
-    def _enqueue(self, step: Step, send: Any, recv: Any, comm: Any, handle: Any) -> None:
+    def _enqueue(self, call: TeamCall, send: Any, recv: Any, comm: Any, handle: Any) -> None:
         nccl, arrays = self._nccl, (send.address, recv.address)
-        if step.op is None:  # Bytes serve for every dtype.
+        if call.op is None:  # Bytes serve for every dtype.
             data = (*arrays, send.nbytes, nccl.DataType.Uint8)
-            if step.collective == "allgather":
+            if call.collective == "allgather":
                 nccl.all_gather(*data, comm, handle)
             else:
-                nccl.broadcast(*data, step.root, comm, handle)
+                nccl.broadcast(*data, call.root, comm, handle)
         else:
-            collective = nccl.all_reduce if step.collective == "allreduce" else nccl.reduce_scatter
-            dtype, op = nccl.DataType[_DTYPES[send.dtype.name]], nccl.RedOp[step.op.capitalize()]
+            collective = nccl.all_reduce if call.collective == "allreduce" else nccl.reduce_scatter
+            dtype, op = nccl.DataType[_DTYPES[send.dtype.name]], nccl.RedOp[call.op.capitalize()]
             collective(*arrays, recv.count, dtype, op, comm, handle)
 
     def _fail(self, error: YaliError) -> None:

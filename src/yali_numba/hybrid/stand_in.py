@@ -21,7 +21,7 @@ from ..group.base import Group, barrier, is_local
 from ..group.join import Carrier
 from ..group.mpi import MpiCarrier
 from ..kernels.variant import Variant
-from .library import Step
+from .library import TeamCall
 
 
 class GlooCarrier:
@@ -62,32 +62,32 @@ class StandIn:
                 self._wire = GlooCarrier(carrier.store, carrier.rank, carrier.size, timeout)
 
     def run(
-        self, step: Step, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+        self, call: TeamCall, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
     ) -> None:
         refuse_streams(stream)
         payloads = [ctypes.string_at(send.address, send.nbytes) for send in sends]
         try:
-            everyones = self._exchange(step, sends[0], payloads)
+            everyones = self._exchange(call, sends[0], payloads)
         except YaliError as error:
             self.failure = error
             return
-        members = step.team.members
-        result = _result(step, sends[0], [everyones[rank] for rank in members])
+        members = call.team.members
+        result = _result(call, sends[0], [everyones[rank] for rank in members])
         for rank, recv in zip(self._ranks, recvs, strict=True):
-            if step.collective != "broadcast" or rank != step.root:
-                start = members.index(rank) * recv.nbytes * (step.collective == "reduce_scatter")
+            if call.collective != "broadcast" or rank != call.root:
+                start = members.index(rank) * recv.nbytes * (call.collective == "reduce_scatter")
                 ctypes.memmove(recv.address, result[start : start + recv.nbytes], recv.nbytes)
 
-    def _exchange(self, step: Step, send: Buffer, payloads: list[bytes]) -> list[bytes]:
-        """Every rank's send. All teams make their steps together, so one exchange serves all."""
+    def _exchange(self, call: TeamCall, send: Buffer, payloads: list[bytes]) -> list[bytes]:
+        """Every rank's send. All teams make their calls together, so one exchange serves all."""
         if self._wire is None:
             return payloads
-        detail = f"root {step.root}" if step.collective == "broadcast" else step.op or "copy"
-        shared = " as its share" * (step.team.name == "rail")
-        call = f"{send.count} {send.dtype} elements{shared} to {step.collective} ({detail})"
+        detail = f"root {call.root}" if call.collective == "broadcast" else call.op or "copy"
+        shared = " as its share" * (call.team.name == "rail")
+        ours = f"{send.count} {send.dtype} elements{shared} to {call.collective} ({detail})"
         start = time.monotonic()
         try:
-            heard = self._wire.allgather(f"{call}\n".encode() + payloads[0], self._timeout)
+            heard = self._wire.allgather(f"{ours}\n".encode() + payloads[0], self._timeout)
         except RuntimeError as error:
             absent = (
                 str(error).partition(" did not ")[0] if type(error) is CommTimeout else "a rank"
@@ -114,17 +114,14 @@ class StandIn:
             wire.mpi_comm.free()  # Unlike Free, this does nothing once MPI has been finalized.
 
 
-def _result(step: Step, send: Buffer, inputs: list[bytes]) -> bytes:
-    if step.collective == "broadcast":
-        return inputs[step.root]
-    if step.collective == "allgather":
+def _result(call: TeamCall, send: Buffer, inputs: list[bytes]) -> bytes:
+    if call.collective == "broadcast":
+        return inputs[call.root]
+    if call.collective == "allgather":
         return b"".join(inputs)
     dtype, world = send.dtype, len(inputs)
-    variant = Variant("nccl", step.collective, dtype, step.op, world, 0)
+    variant = Variant("nccl", call.collective, dtype, call.op, world, 0)
     wide = np.float32 if dtype.itemsize == 2 else dtype.numpy
     with np.errstate(all="ignore"):
         terms = (np.frombuffer(raw, dtype.numpy).astype(wide) for raw in inputs)
-        total = reduce(partial(arithmetic.combine, variant), terms)
-        if step.op == "avg":
-            total = total / world if dtype.is_float else (total - np.fmod(total, world)) // world
-        return total.astype(dtype.numpy).tobytes()
+        return arithmetic.finish(variant, reduce(partial(arithmetic.combine, variant), terms))

@@ -1,6 +1,5 @@
 """A station on a GPU, on the driver alone: no array framework is needed."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -13,7 +12,7 @@ from ..arrays import READERS, describe
 from ..dtypes import Dtype
 from ..gpu import memory
 from ..gpu.device import Gpu, open_gpu
-from ..gpu.driver import checked, cu
+from ..gpu.driver import checked, cu, driver_version
 from .patterns import CHUNK_BYTES, READING_THREADS
 from .station import Bytes, Graph, Stopwatch, host_bytes
 
@@ -45,12 +44,11 @@ class GpuStation:
         """Stations of one process read in turn, so one `beside` another borrows its buffers."""
         self.gpu: Gpu = open_gpu(index)
         self.identity = self.gpu.uuid
-        driver = checked(cu.cuDriverGetVersion())
         self.hardware: dict[str, Any] = {
             "name": self.gpu.name,
             "arch": f"sm_{self.gpu.arch}",
             "multiprocessors": self.gpu.capacity.multiprocessors,
-            "driver": f"CUDA {driver // 1000}.{driver % 1000 // 10}",
+            "driver": driver_version(),
         }
         handle = self.driver(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.cuda_stream = int(handle)
@@ -76,19 +74,6 @@ class GpuStation:
     def allocate_pinned(self, nbytes: int, undo: ExitStack) -> int:
         address = int(self.driver(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE))
         undo.callback(memory.in_context, self.gpu, cu.cuMemFreeHost, address)
-        return address
-
-    def export(self, address: int) -> bytes:
-        """What another process needs to `attach` to one of our allocations."""
-        handle = self.driver(cu.cuIpcGetMemHandle, address)
-        return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
-
-    def attach(self, exported: bytes, undo: ExitStack) -> int:
-        handle = cu.CUipcMemHandle()
-        ctypes.memmove(handle.getPtr(), exported, cu.CU_IPC_HANDLE_SIZE)
-        flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-        address = int(self.driver(cu.cuIpcOpenMemHandle, handle, flags))
-        undo.callback(memory.in_context, self.gpu, cu.cuIpcCloseMemHandle, address)
         return address
 
     def array(self, address: int, count: int, dtype: Dtype) -> Any:

@@ -7,10 +7,11 @@ from typing import NamedTuple, cast
 
 from ..dtypes import as_dtype
 from ..errors import YaliError
+from ..gpu.memory import export_allocation, open_allocation
 from .gpu_station import GpuStation
 from .patterns import POISON, count_wrong, random_block, tile
 from .rig import Rig
-from .timing import Method, Samples, Step, time_calls, wait
+from .timing import Action, Method, Samples, time_calls, wait
 
 
 class Copy(NamedTuple):
@@ -25,7 +26,7 @@ def link_of(rig: Rig) -> str:
     return "device" if len(set(rig.identities)) == 1 else "peer"
 
 
-def side_by_side(copies: Sequence[Copy], nbytes: int) -> Step:
+def side_by_side(copies: Sequence[Copy], nbytes: int) -> Action:
     def call() -> None:
         for station, target, source in copies:
             station.copy(target, source, nbytes)
@@ -33,7 +34,7 @@ def side_by_side(copies: Sequence[Copy], nbytes: int) -> Step:
     return call
 
 
-def in_turn(copies: Sequence[Copy], nbytes: int) -> Step:
+def in_turn(copies: Sequence[Copy], nbytes: int) -> Action:
     """For ranks on one GPU, whose copies may get in each other's way."""
     return side_by_side([copy._replace(station=copies[0].station) for copy in copies], nbytes)
 
@@ -43,7 +44,7 @@ def time_copies(
     link: str,
     nbytes: int,
     method: Method,
-    way: Callable[[Sequence[Copy], int], Step] = side_by_side,
+    way: Callable[[Sequence[Copy], int], Action] = side_by_side,
 ) -> Samples:
     """Collective: the time for every rank to copy `nbytes`, verified."""
     dtype = as_dtype("int32")
@@ -75,10 +76,11 @@ def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[Copy]:
     if len(own) == rig.comm.world_size:
         return [copy._replace(target=own[rank - 1].target) for rank, copy in enumerate(own)]
     station, target, source = own[0]
-    exported = _on_all(rig, partial(station.export, target))
+    exported = _on_all(rig, partial(export_allocation, station.gpu, target))
     attached: list[int] = []
     undo.callback(rig.job.allgather, None)  # Nobody frees what a peer has yet to let go of.
-    _on_all(rig, lambda: attached.append(station.attach(exported[rig.comm.rank - 1], undo)))
+    peer = (rig.comm.rank - 1) % rig.comm.world_size
+    _on_all(rig, lambda: attached.append(open_allocation(station.gpu, exported[peer], peer, undo)))
     return [Copy(station, attached[0], source)]
 
 

@@ -1,37 +1,21 @@
 """A Comm with a stream and two arenas of memory for each rank, ready to be measured."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..arrays import describe
 from ..comm import DEFAULT_TIMEOUT, Comm
 from ..sizes import GiB
+from .job import Job
 from .station import ALIGNMENT, CpuStation, Station
-from .timing import Processes
 
 # One thread launches every rank, so none is ever far behind: a longer wait is a failure.
 _LONE_PROCESS_TIMEOUT = 10.0
-
-
-class Job(Processes, Protocol):
-    """The processes of one command."""
-
-    @property
-    def devices(self) -> Sequence[int | str]: ...
-
-    @property
-    def world_size(self) -> int: ...
-
-    @property
-    def emulated(self) -> bool: ...
-
-    @property
-    def comm(self) -> Callable[..., Comm]: ...
 
 
 @dataclass

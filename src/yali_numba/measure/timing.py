@@ -6,19 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
+from .job import Job
 from .station import Graph, Station
 
 TIMINGS = ("throughput", "latency", "cuda-events")
 # A rank's launch of a much longer graph may block until it runs, before its peer's is launched.
 MOST_CAPTURED = 400
 
-Step = Callable[[], object]
-
-
-class Processes(Protocol):
-    def allgather(self, value: Any) -> list[Any]: ...
+Action = Callable[[], object]
 
 
 class Method(NamedTuple):
@@ -49,11 +46,11 @@ class Samples(tuple[float, ...]):
 
 
 def time_calls(
-    call: Step,
+    call: Action,
     stations: Sequence[Station],
-    processes: Processes,
+    job: Job,
     method: Method,
-    before: Step | None = None,
+    before: Action | None = None,
 ) -> Samples:
     """Collective. `before` runs between the warm-up and the timed calls."""
     for _ in range(method.warmup):
@@ -67,7 +64,7 @@ def time_calls(
         seconds: list[float] = []
         for _ in range(method.rounds):
             wait(stations)
-            processes.allgather(None)  # No rank's time includes a peer's late start.
+            job.allgather(None)  # No rank's time includes a peer's late start.
             if method.timing == "cuda-events" and graphs:
                 seconds += _around_replays(graphs, method.steps, stations, undo)
             elif method.timing == "cuda-events":
@@ -76,15 +73,15 @@ def time_calls(
                 seconds += [_on_the_clock(step, 1, stations) for _ in range(method.steps)]
             else:
                 seconds.append(_on_the_clock(step, method.steps, stations))
-    slowest = map(max, zip(*processes.allgather(seconds), strict=True))
+    slowest = map(max, zip(*job.allgather(seconds), strict=True))
     return Samples(1e6 * sample / (method.captured or 1) for sample in slowest)
 
 
 def replays_lasting(
-    microseconds: float, replays: int, call: Step, stations: Sequence[Station], processes: Processes
+    microseconds: float, replays: int, call: Action, stations: Sequence[Station], job: Job
 ) -> Method:
     """Collective: replays of a graph with enough calls to last about that long."""
-    probe = time_calls(call, stations, processes, Method("cuda-events", 1, captured=2)).median
+    probe = time_calls(call, stations, job, Method("cuda-events", 1, captured=2)).median
     captured = min(MOST_CAPTURED, math.ceil(microseconds / max(probe, 1)))
     return Method("cuda-events", replays, captured=captured)
 
@@ -94,7 +91,7 @@ def wait(stations: Sequence[Station]) -> None:
         station.wait()
 
 
-def _capture(call: Step, calls: int, stations: Sequence[Station], undo: ExitStack) -> list[Graph]:
+def _capture(call: Action, calls: int, stations: Sequence[Station], undo: ExitStack) -> list[Graph]:
     """One graph per rank, so that ranks run side by side as they do on plain streams."""
     graphs = [station.graph(undo) for station in stations]
     for graph in graphs:
@@ -127,7 +124,7 @@ def _around_replays(
     return watch.laps()[::2]
 
 
-def _on_the_clock(step: Step, steps: int, stations: Sequence[Station]) -> float:
+def _on_the_clock(step: Action, steps: int, stations: Sequence[Station]) -> float:
     start = time.perf_counter()
     for _ in range(steps):
         step()
@@ -136,7 +133,7 @@ def _on_the_clock(step: Step, steps: int, stations: Sequence[Station]) -> float:
 
 
 def _between_events(
-    step: Step, steps: int, stations: Sequence[Station], undo: ExitStack
+    step: Action, steps: int, stations: Sequence[Station], undo: ExitStack
 ) -> list[float]:
     watches = [station.stopwatch(undo) for station in stations]
     # The first step is not timed. Ranks are launched one after another, and it brings them level.

@@ -10,7 +10,7 @@ from ..dtypes import Dtype
 from ..kernels.variant import REDUCING, SHARDED
 from .patterns import POISON, Block, count_wrong, random_block, reduce_blocks, tile
 from .rig import Rig
-from .timing import Method, Samples, Step, replays_lasting, time_calls, wait
+from .timing import Action, Method, Samples, replays_lasting, time_calls, wait
 
 
 class Case(NamedTuple):
@@ -61,7 +61,7 @@ class Trial:
         ]
         self.sends = [s.array(at, self._send_count, case.dtype) for _, s, at, _ in self._places]
         self.recvs = [s.array(at, self._recv_count, case.dtype) for _, s, _, at in self._places]
-        self.call: Step = self._bind(plan)
+        self.call: Action = self._bind(plan)
         self._inputs: list[Block] = []
 
     def _addresses(self, rank: int, first: int, second: int) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class Trial:
             ours if case.collective == "reduce_scatter" else whole,
         )
 
-    def _bind(self, plan: Plan | None) -> Step:
+    def _bind(self, plan: Plan | None) -> Action:
         case = self.case
         streams = [station.stream for station in self.rig.stations]
         method = partial(getattr(self.rig.comm, case.collective), stream=streams, plan=plan)
@@ -124,7 +124,7 @@ class Trial:
     def replays_lasting(self, microseconds: float, replays: int) -> Method:
         return replays_lasting(microseconds, replays, self.call, self.rig.stations, self.rig.job)
 
-    def time(self, method: Method, before: Step | None = None) -> Samples:
+    def time(self, method: Method, before: Action | None = None) -> Samples:
         samples = time_calls(self.call, self.rig.stations, self.rig.job, method, before)
         self.rig.comm.check()  # After a failure, calls return at once.
         return samples

@@ -25,7 +25,7 @@ _TAG_PERIOD = 1 << 30  # calls until a packet's tag recurs
 
 
 @dataclass(frozen=True)
-class Job:
+class Exercise:
     """One float32 call: a sum, or a broadcast from rank 0."""
 
     kernel: str
@@ -93,30 +93,29 @@ class Scenario:
         return None
 
 
-def succeed(harness: Harness, *jobs: Job, first: int = 0) -> None:
+def succeed(harness: Harness, *exercises: Exercise, first: int = 0) -> None:
     """Queue the calls on every rank, run them, and check each result. Values count from `first`."""
     world, checks = len(harness.runtime.states), []
-    for index, job in enumerate(jobs, first):
-        count = job.counts(world)[0]
+    for index, exercise in enumerate(exercises, first):
+        count = exercise.counts(world)[0]
         inputs = np.arange(world * count, dtype=np.float32).reshape(world, count) + 1 + index
         for rank in range(world):
-            checks.append(
-                (job, rank, job.queue(harness, rank, inputs[rank]), job.result(inputs, rank))
-            )
+            result = exercise.queue(harness, rank, inputs[rank])
+            checks.append((exercise, rank, result, exercise.result(inputs, rank)))
     harness.run()
     if harness.runtime.board.alarmed:
         raise WrongOutcome(f"a sound call failed: {harness.runtime.board.diagnose()}")
-    for job, rank, result, wanted in checks:
+    for exercise, rank, result, wanted in checks:
         if not np.array_equal(result, wanted):
-            raise WrongOutcome(f"rank {rank} got a wrong result from {job}")
+            raise WrongOutcome(f"rank {rank} got a wrong result from {exercise}")
 
 
 def _tags_recur(harness: Harness) -> None:
     # The calls between rewrite the headers, whose own tags recur every few calls.
-    job, between = Job("packet", 16), [Job("stream", 0)] * 3
-    succeed(harness, job, *between)
+    exercise, between = Exercise("packet", 16), [Exercise("stream", 0)] * 3
+    succeed(harness, exercise, *between)
     harness.skip_calls(_TAG_PERIOD - 1 - len(between))
-    succeed(harness, job, first=100)
+    succeed(harness, exercise, first=100)
 
 
 def _expect_failure(harness: Harness, *words: str) -> None:
@@ -129,31 +128,31 @@ def _expect_failure(harness: Harness, *words: str) -> None:
         raise WrongOutcome("the host did not learn the cause of the failure", details)
 
 
-def _disagree(harness: Harness, job: Job) -> None:
+def _disagree(harness: Harness, exercise: Exercise) -> None:
     for rank in (0, 1):
-        replace(job, count=job.count + rank).queue(harness, rank, 1)
-    _expect_failure(harness, f" {job.count} float32", f" {job.count + 1} float32")
+        replace(exercise, count=exercise.count + rank).queue(harness, rank, 1)
+    _expect_failure(harness, f" {exercise.count} float32", f" {exercise.count + 1} float32")
 
 
-def _abort(harness: Harness, job: Job) -> None:
-    job.queue(harness, 0, 1)
+def _abort(harness: Harness, exercise: Exercise) -> None:
+    exercise.queue(harness, 0, 1)
     harness.abort(accesses=1 << 30)
     _expect_failure(harness, "aborted")
 
 
-def _stay_away(harness: Harness, job: Job) -> None:
+def _stay_away(harness: Harness, exercise: Exercise) -> None:
     harness.scheduler.timeouts_allowed = 1
-    job.queue(harness, 0, 1)
+    exercise.queue(harness, 0, 1)
     _expect_failure(harness, "rank 1 kept rank 0")
 
 
-def _turn_up_late(harness: Harness, job: Job) -> None:
+def _turn_up_late(harness: Harness, exercise: Exercise) -> None:
     """The late rank must keep off the arrays of one that gave up, whose next call must drain."""
     harness.model.has_failed = lambda: False
     harness.oversleep(1)
     for rank in (0, 1):
-        job.queue(harness, rank, 1)
-    Job("packet", 4).queue(harness, 0, 1)
+        exercise.queue(harness, rank, 1)
+    Exercise("packet", 4).queue(harness, 0, 1)
     _expect_failure(harness, "rank 1 kept rank 0")
     for parity in (0, 1):
         start = WORKSPACE_BYTES + PACKETS + parity * PACKET_BYTES // 2
@@ -162,32 +161,42 @@ def _turn_up_late(harness: Harness, job: Job) -> None:
 
 
 def plain_scenario(
-    world: int, *jobs: Job, transport: str = "peer", finished_loads_stay: bool = False
+    world: int, *exercises: Exercise, transport: str = "peer", finished_loads_stay: bool = False
 ) -> Scenario:
-    name = f"{', then '.join(map(str, jobs))} at {world} ranks"
+    name = f"{', then '.join(map(str, exercises))} at {world} ranks"
     name += " over host" if transport == "host" else ""
     return Scenario(
-        name, world, lambda harness: succeed(harness, *jobs), transport, finished_loads_stay
+        name, world, lambda harness: succeed(harness, *exercises), transport, finished_loads_stay
     )
 
 
 def _scenarios() -> Iterator[Scenario]:
-    yield plain_scenario(2, Job("stream", 128))
+    yield plain_scenario(2, Exercise("stream", 128))
     # Only a broadcast's root never waits for data, so only it can run out of credit.
-    yield plain_scenario(2, Job("stream", 512, "broadcast"))
-    yield plain_scenario(2, Job("flash", 128, lanes=2, in_place=(0,)))
-    yield plain_scenario(2, Job("flash", 160), finished_loads_stay=True)
-    yield plain_scenario(2, *[Job("packet", 32)] * 3)
-    yield plain_scenario(2, Job("flash", 70), Job("stream", 70, lanes=2), transport="host")
-    yield plain_scenario(2, Job("flash", 32, "reduce_scatter"), finished_loads_stay=True)
-    yield plain_scenario(3, Job("stream", 96), Job("flash", 32, "allgather"))
+    yield plain_scenario(2, Exercise("stream", 512, "broadcast"))
+    yield plain_scenario(2, Exercise("flash", 128, lanes=2, in_place=(0,)))
+    yield plain_scenario(2, Exercise("flash", 160), finished_loads_stay=True)
+    yield plain_scenario(2, *[Exercise("packet", 32)] * 3)
+    yield plain_scenario(
+        2, Exercise("flash", 70), Exercise("stream", 70, lanes=2), transport="host"
+    )
+    yield plain_scenario(2, Exercise("flash", 32, "reduce_scatter"), finished_loads_stay=True)
+    yield plain_scenario(3, Exercise("stream", 96), Exercise("flash", 32, "allgather"))
     yield Scenario("a packet's tag recurs", 2, _tags_recur)
     for kernel in KERNELS:
-        job = Job(kernel, 40, lanes=2)
-        yield Scenario(f"{job}, and one more on rank 1", 2, partial(_disagree, job=job))
-    yield Scenario("a rank waits and is aborted", 2, partial(_abort, job=Job("stream", 8)))
-    yield Scenario("a rank stays away", 2, partial(_stay_away, job=Job("stream", 8, lanes=3)))
-    yield Scenario("a rank turns up late", 2, partial(_turn_up_late, job=Job("flash", 32)))
+        exercise = Exercise(kernel, 40, lanes=2)
+        yield Scenario(
+            f"{exercise}, and one more on rank 1", 2, partial(_disagree, exercise=exercise)
+        )
+    yield Scenario(
+        "a rank waits and is aborted", 2, partial(_abort, exercise=Exercise("stream", 8))
+    )
+    yield Scenario(
+        "a rank stays away", 2, partial(_stay_away, exercise=Exercise("stream", 8, lanes=3))
+    )
+    yield Scenario(
+        "a rank turns up late", 2, partial(_turn_up_late, exercise=Exercise("flash", 32))
+    )
 
 
 SCENARIOS = tuple(_scenarios())
