@@ -17,7 +17,7 @@ _NCCL_NAMES = {"float32": "float", "float16": "half", "float64": "double"}
 Report = dict[str, Any]
 
 
-def describe_method(method: dict[str, Any]) -> str:
+def describe_method(method: dict[str, Any], emulated: bool) -> str:
     steps, captured = method["steps"], method["captured"]
     step = f"replay of a CUDA graph of {captured} calls" if captured else "plain call"
     if method["timing"] == "throughput":
@@ -25,7 +25,8 @@ def describe_method(method: dict[str, Any]) -> str:
         return f"{how}; median of {method['rounds']}"
     if method["timing"] == "latency":
         return f"the host's clock over each {step} and a wait; median of {steps}"
-    return f"CUDA events around each {step}; median of {steps}"
+    clock = "the host's clock" if emulated else "CUDA events"
+    return f"{clock} around each {step}; median of {steps}"
 
 
 def header(report: Report) -> list[str]:
@@ -47,7 +48,8 @@ def header(report: Report) -> list[str]:
         lines.append(f"Buffers: {'from comm.empty' if setup['registered'] else private}")
     if setup["collective"] == "broadcast":
         lines.append("A broadcast has one array, so both halves of a row time the same call.")
-    lines.append(f"Time per call, on the slowest rank: {describe_method(setup['method'])}")
+    method = describe_method(setup["method"], setup["emulated"])
+    lines.append(f"Time per call, on the slowest rank: {method}")
     if not (setup["emulated"] or setup["method"]["captured"]):
         lines.append("Small sizes show the cost of a call from Python; -G 5 -n 200 leaves it out.")
     half = f"{'time':>10} {'algbw':>8} {'busbw':>8} {'#wrong':>7}"
