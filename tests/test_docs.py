@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.render import render
 from yali_numba.emulator.checker.mutants import all_mutants
 
 from support.launch import run
@@ -73,3 +74,14 @@ def test_every_mutant_that_the_docs_name_exists():
     text = "\n".join(page.read_text() for page in PAGES)
     named = set(re.findall(r"\b\w+\.(?:no-|one-group|\w+-to-)[\w.-]*\w", text))
     assert len(named) > 10 and not named - all_mutants().keys()
+
+
+def test_the_figures_in_the_docs_are_those_of_the_stored_results(tmp_path):
+    page = (ROOT / "docs" / "performance.md").read_text()
+    (tmp_path / "page.md").write_text(page)
+    assert not render(ROOT / "benchmarks" / "results", tmp_path / "page.md")
+    assert (tmp_path / "page.md").read_text() == page
+    headlines = re.findall(r"(?m)^\| (\d+ .iB) \| (\S+) \|", (ROOT / "README.md").read_text())
+    assert headlines
+    for size, time in headlines:
+        assert f"| 2 ranks, {size} | {time} us |" in page
