@@ -19,6 +19,9 @@ from .route import contributes, delivers, receives, share_of
 from .stream import run_lane
 from .variant import Variant
 
+# A larger call's arrays overflow the L2 cache, so keeping them there would only push out the rest.
+CACHED_BYTES = 8 << 20
+
 
 @cuda.jit
 def flash(variant: Variant, call: Call) -> None:
@@ -53,7 +56,8 @@ def reduce_directly(variant: Variant, call: Call, number: int, header: Header) -
     # Every thread needs the addresses that the first few have just stored.
     ptx.syncthreads()
 
-    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count(), evict_first=False)
+    evict_first = call.nbytes > CACHED_BYTES
+    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count(), evict_first)
 
     # Nobody gives its arrays back to the caller while a peer still reads or writes them.
     return exit_barrier(variant, call, number, delivers(variant, whole))

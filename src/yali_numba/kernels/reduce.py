@@ -28,7 +28,7 @@ def set_target(rank: int, address: int) -> None:
 def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int, evict_first: bool) -> None:
     """Reduce tiles first, first + step, ... of the sources, in rank order, into every target.
 
-    With `evict_first` the cache lets this data go before any other, which keeps the rings in it.
+    With `evict_first` the cache lets this data go before any other, such as the rings.
     """
     addresses = 0
     for source in range(variant.sources):

@@ -82,7 +82,7 @@ class Variant:
 
         Above 2 ranks that moves more bytes. At 2 it only reads each byte twice.
         """
-        return self.tile_bytes * (16384 if self.world <= 2 else 64)
+        return self.tile_bytes * (2048 if self.world <= 2 else 64)
 
     @property
     def packet_capacity(self) -> int:
