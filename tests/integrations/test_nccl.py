@@ -288,10 +288,10 @@ def check_streams_and_graphs(comm, count):
     with torch.cuda.graph(graph):
         comm.allreduce(x, y)
         comm.allreduce(y, plan=plans[1])
-    for call in (1, 2, 3):
-        x.copy_(call * (ramp + comm.rank))
+    for step in (1, 2, 3):
+        x.copy_(step * (ramp + comm.rank))
         graph.replay()
-        assert torch.equal(y, (call * total * world).float()), f"replay {call}"
+        assert torch.equal(y, (step * total * world).float()), f"replay {step}"
     graph.reset()
 
 

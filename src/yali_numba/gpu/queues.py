@@ -39,40 +39,37 @@ class Queues:
     def launcher(self, packed: PackedLaunch) -> Launcher:
         def launch(sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any) -> None:
             with LAUNCH_LOCK:
-                if type(stream) is list and stream == self._same_streams:
-                    placement = self._placement
-                else:
-                    placement = self._placement if self._goes_on(stream, sends) else None
-                if placement is None:
-                    self._launch_in_order(packed, sends, recvs, stream)
-                else:
-                    packed.run(sends, recvs, placement)
+                placement = self._placement
+                if placement is None or type(stream) is not list or stream != self._same_streams:
+                    if self._closed:
+                        raise CommClosed
+                    streams = read_streams(stream, sends, self._ranks)
+                    if placement is None or not self._goes_on(placement, streams):
+                        self._launch_in_order(packed, sends, recvs, streams)
+                        return
+                    if type(stream) is list and not any(entry is None for entry in stream):
+                        self._same_streams = stream.copy()
+                packed.run(sends, recvs, placement)
 
         return launch
 
-    def _goes_on(self, stream: Any, sends: Sequence[Buffer]) -> bool:
-        """Whether a call with this `stream` argument needs nothing but its launches."""
-        if self._placement is None:
+    def _goes_on(self, placement: Placement, streams: list[Stream]) -> bool:
+        """Whether a call on these streams needs nothing but its launches."""
+        if [handle for handle, _ in streams] != placement.callers:
             return False
-        streams = read_streams(stream, sends, self._ranks)
-        if [handle for handle, _ in streams] != self._placement.callers:
-            return False
-        if not self._noted:
-            if not all(map(is_lasting, streams)):
-                return False
-            for order, each in zip(self.orders, streams, strict=True):
-                order.after_plain_launch(each)
+        if not self._noted and all(map(is_lasting, streams)):
+            for order, stream in zip(self.orders, streams, strict=True):
+                order.after_plain_launch(stream)
             self._noted = True
-        if type(stream) is list and not any(entry is None for entry in stream):
-            self._same_streams = stream.copy()
-        return True
+        return self._noted
 
     def _launch_in_order(
-        self, packed: PackedLaunch, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
+        self,
+        packed: PackedLaunch,
+        sends: Sequence[Buffer],
+        recvs: Sequence[Buffer],
+        streams: list[Stream],
     ) -> None:
-        if self._closed:
-            raise CommClosed
-        streams = read_streams(stream, sends, self._ranks)
         placement = self._find_placement([handle for handle, _ in streams])
         with self.in_order(streams) as plain:
             profiler = self.profiler if plain else None

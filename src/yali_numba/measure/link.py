@@ -78,7 +78,7 @@ def _to_next_rank(rig: Rig, nbytes: int, undo: ExitStack) -> list[Copy]:
     station, target, source = own[0]
     exported = _on_all(rig, partial(export_allocation, station.gpu, target))
     attached: list[int] = []
-    undo.callback(rig.job.allgather, None)  # Nobody frees what a peer has yet to let go of.
+    undo.callback(rig.job.barrier)  # Nobody frees what a peer has yet to let go of.
     peer = (rig.comm.rank - 1) % rig.comm.world_size
     _on_all(rig, lambda: attached.append(open_allocation(station.gpu, exported[peer], peer, undo)))
     return [Copy(station, attached[0], source)]

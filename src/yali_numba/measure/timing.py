@@ -64,7 +64,7 @@ def time_calls(
         seconds: list[float] = []
         for _ in range(method.rounds):
             wait(stations)
-            job.allgather(None)  # No rank's time includes a peer's late start.
+            job.barrier()  # No rank's time includes a peer's late start.
             if method.timing == "cuda-events" and graphs:
                 seconds += _around_replays(graphs, method.steps, stations, undo)
             elif method.timing == "cuda-events":
