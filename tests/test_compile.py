@@ -46,10 +46,16 @@ def check_variant(kernel, collective, dtype, op, world, arch):
     assert "st.global.v2.u64" in ptx
     if kernel == "packet":
         assert "ld.global.v2.u64" in ptx and "ld.relaxed.sys.global.v2.u64" in ptx
+        # Every source has its own loads: a loop would wait for each in turn.
+        assert arch < 80 or ptx.count("ld.relaxed.sys.global.v2.u64") >= 2 * variant.sources
         return
     assert ("cp.async.cg.shared.global" in ptx) == (arch >= 80)
     assert ("cp.async.wait_group 2;" in ptx) == (arch >= 80)
     assert "ld.shared.v2.u64" in ptx
+    # Misaligned sources are loaded in one run, and not by a loop that waits for each in turn.
+    if variant.reduces and arch >= 80:
+        runs = [block.count("ld.global.L2::256B") for block in re.split(r"\bbra\b", ptx)]
+        assert set(runs) == {0, world * 16 // variant.itemsize}
 
 
 @pytest.mark.slow
@@ -70,6 +76,7 @@ def test_allreduce_assembles(kernel, dtype, op, world, arch):
     [
         ("reduce_scatter", "bfloat16", "avg", 4, 80),
         ("reduce_scatter", "bfloat16", "sum", 2, 90),
+        ("reduce_scatter", "float16", "sum", 8, 90),
         ("allgather", "uint8", None, 3, 75),
         ("allgather", "bfloat16", None, 2, 90),
         ("broadcast", "uint8", None, 2, 90),

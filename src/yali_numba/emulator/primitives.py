@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..kernels.layout import VECTOR, WORD, Call
+from ..kernels.layout import SOURCES, VECTOR, WORD, Call
 from ..kernels.variant import Variant
 from . import arithmetic
 from .arithmetic import PAIR
@@ -101,7 +101,19 @@ class Primitives:
         places = element_addresses(variant, address, stride, room)
         return PAIR.unpack(b"".join([BYTES[at : at + size] for at in places]).ljust(VECTOR, b"\0"))
 
-    def scatter(self, variant: Variant, address: int, stride: int, room: int, vector: Pair) -> None:
+    def gather_sources(self, variant: Variant, offset: int, stride: int, room: int) -> list[Pair]:
+        starts = [self.load_shared(SOURCES + source * WORD) for source in range(variant.sources)]
+        return [self.gather(variant, start + offset, stride, room) for start in starts]
+
+    def scatter(
+        self,
+        variant: Variant,
+        address: int,
+        stride: int,
+        room: int,
+        vector: Pair,
+        evict_first: bool,
+    ) -> None:
         self._scheduler.step()
         size, raw = variant.itemsize, PAIR.pack(vector[0] & WORD_MASK, vector[1] & WORD_MASK)
         for index, at in enumerate(element_addresses(variant, address, stride, room)):

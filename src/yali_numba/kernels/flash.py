@@ -11,16 +11,18 @@ from numba import cuda
 from . import ptx
 from .barrier import exit_barrier, meet_peer
 from .header import Header
-from .layout import Call
+from .layout import LINE, Call
 from .lifecycle import admit_next_call, begin_call, end_call
 from .ptx import device
-from .reduce import reduce_tiles, set_source, set_target
-from .route import contributes, delivers, receives, share_of
+from .reduce import reduce_elements, reduce_tiles, set_source, set_target
+from .route import Share, contributes, delivers, receives, share_of
 from .stream import run_lane
 from .variant import Variant
 
 # A larger call's arrays overflow the L2 cache, so keeping them there would only push out the rest.
 CACHED_BYTES = 8 << 20
+# A head costs one more trip to memory, which a smaller call would not win back.
+TILES_FOR_A_HEAD = 2048
 
 
 @cuda.jit
@@ -48,16 +50,31 @@ def reduce_directly(variant: Variant, call: Call, number: int, header: Header) -
         whole = ptx.syncthreads_and(rank >= variant.world or header.send != header.recv)
 
     share = share_of(variant, call, call.rank, whole)
+    head = head_bytes(variant, call, share)
     if rank < variant.world:
         if contributes(variant, call, rank, call.rank):
-            set_source(variant, rank, header.send + share.send_offset)
+            set_source(variant, rank, header.send + share.send_offset + head)
         wanted = (rank == call.rank or delivers(variant, whole)) and receives(variant, call, rank)
-        set_target(rank, header.recv + share.recv_offset if wanted else 0)
+        set_target(rank, header.recv + share.recv_offset + head if wanted else 0)
     # Every thread needs the addresses that the first few have just stored.
     ptx.syncthreads()
 
     evict_first = call.nbytes > CACHED_BYTES
-    reduce_tiles(variant, share.nbytes, ptx.block_index(), ptx.block_count(), evict_first)
+    if head > 0 and ptx.block_index() == 0:
+        # The head lies just before the addresses that were stored.
+        reduce_elements(variant, -head, 0, variant.tile_bytes, evict_first=False)
+    reduce_tiles(variant, share.nbytes - head, ptx.block_index(), ptx.block_count(), evict_first)
 
     # Nobody gives its arrays back to the caller while a peer still reads or writes them.
     return exit_barrier(variant, call, number, delivers(variant, whole))
+
+
+@device
+def head_bytes(variant: Variant, call: Call, share: Share) -> int:
+    """What to reduce apart, so that the tiles start on a line of our recv.
+
+    Arrays that are misaligned alike, as slices of equal tensors are, then move as vectors.
+    """
+    if call.nbytes < TILES_FOR_A_HEAD * variant.tile_bytes:
+        return 0
+    return -(call.recv + share.recv_offset) & (LINE - 1)

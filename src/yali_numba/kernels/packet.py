@@ -107,24 +107,31 @@ def collect(variant: Variant, call: Call, number: int, offset: int) -> bool:
 
 
 @device
+def peek(
+    variant: Variant, call: Call, number: int, sender: int, offset: int, ours: Vector
+) -> tuple[Vector, bool]:
+    """The sender's vector, and whether all of it has arrived. Our own is never sent."""
+    tag = packet_tag(call, number)
+    address = mailbox(variant, call, number, sender, call.rank) + offset
+    low, low_arrived = get_word(address, tag)
+    high, high_arrived = get_word(address + variant.packet_capacity, tag)
+    return (ours, True) if sender == call.rank else ((low, high), low_arrived & high_arrived)
+
+
+@device
 def take(variant: Variant, call: Call, number: int, first: int, offset: int) -> bool:
     """Wait for one vector from each source, from rank `first` on, and write their reduction."""
-    ours, tag = read_for(variant, call, call.rank, offset), packet_tag(call, number)
+    ours = read_for(variant, call, call.rank, offset)
     wait = start_wait()
     while True:
         # Reduce whatever is there and look at the tags after, so that all loads fly together.
-        total, late = ptx.widen(variant, ours), -1
-        for source in range(variant.sources):
-            sender = first + source
-            address = mailbox(variant, call, number, sender, call.rank) + offset
-            low, low_arrived = get_word(address, tag)
-            high, high_arrived = get_word(address + variant.packet_capacity, tag)
-            if sender == call.rank:
-                low, high = ours
-            elif not (low_arrived & high_arrived):
-                late = sender
-            term = ptx.widen(variant, (low, high))
-            total = term if source == 0 else ptx.combine(variant, total, term)
+        # The first source stands apart, which leaves a loop short enough for NVVM to unroll.
+        vector, arrived = peek(variant, call, number, first, offset, ours)
+        total, late = ptx.widen(variant, vector), -1 if arrived else first
+        for source in range(1, variant.sources):
+            vector, arrived = peek(variant, call, number, first + source, offset, ours)
+            total = ptx.combine(variant, total, ptx.widen(variant, vector))
+            late = late if arrived else first + source
         if late < 0:
             break
         wait = keep_waiting(call, late, wait)

@@ -15,13 +15,14 @@ from numba.cuda.extending import infer_getattr, intrinsic, lower_getattr_generic
 from numba.cuda.models import StructModel
 from numba.cuda.typing.templates import AttributeTemplate
 
-from .layout import Call
+from .layout import SOURCES, WORD, Call
 from .variant import Variant
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Reading the alarm crosses PCIe, so a wait does it only this often.
-POLLS_PER_CHECK = 256
+# Reading the alarm crosses PCIe and slows the blocks at work, so that more waits get as far as
+# reading it. A wait does it only this often, which takes longer than a step of a ring.
+POLLS_PER_CHECK = 4096
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -125,12 +126,12 @@ def _asm(builder: Any, text: str, outputs: list[Any], *inputs: Any, pure: bool =
     return [builder.extract_value(made, i) for i in range(len(outputs))] if outputs[1:] else made
 
 
-def _either(builder: Any, flag: Any, if_set: str, if_clear: str, *inputs: Any) -> None:
-    """One of two statements. A flag that is constant leaves no branch behind."""
+def _either(builder: Any, flag: Any, if_set: str, if_clear: str) -> Iterator[str]:
+    """Each text, with the builder in its branch. A flag that is constant leaves no branch."""
     with builder.if_else(builder.icmp_signed("!=", flag, I64(0))) as branches:
         for branch, text in zip(branches, (if_set, if_clear), strict=True):
             with branch:
-                _asm(builder, text, [], *inputs)
+                yield text
 
 
 # Threads and time.
@@ -248,8 +249,8 @@ def store_vector(builder: Any, address: Any, vector: Any) -> None:
 @_primitive(types.void)
 def store_result(builder: Any, address: Any, vector: Any, evict_first: Any) -> None:
     """`store_vector`, with a hint for the cache that changes only its speed."""
-    hinted, plain = (f"st.global{hint}.v2.u64 [$0], {{$1, $2}};" for hint in (".cs", ""))
-    _either(builder, evict_first, hinted, plain, address, *vector)
+    for store in _either(builder, evict_first, "st.global.cs", "st.global"):
+        _asm(builder, f"{store}.v2.u64 [$0], {{$1, $2}};", [], address, *vector)
 
 
 def _element_accesses(builder: Any, of: VariantType, stride: Any, room: Any) -> Iterator[Any]:
@@ -264,13 +265,11 @@ def _element_accesses(builder: Any, of: VariantType, stride: Any, room: Any) -> 
         yield room, _Constant(builder.trunc(builder.mul(stride, I64(index)), I32))
 
 
-@_primitive(_PAIR)
-def gather(builder: Any, of: VariantType, address: Any, stride: Any, room: Any) -> Any:
-    """A vector of elements a constant `stride` apart. Those beyond `room` bytes read as 0."""
+def _gather(builder: Any, of: VariantType, address: Any, stride: Any, room: Any, hint: str) -> Any:
     bits, words = 8 * of.variant.itemsize, [I64(0), I64(0)]
     kind = I64 if bits == 64 else I32
     text = f"{{ .reg .pred p; setp.gt.s32 p, $2, $3; mov.u{kind.width} $0, 0; "
-    text += f"@p ld.global.u{bits} $0, [$1+$3]; }}"
+    text += f"@p ld.global{hint}.u{bits} $0, [$1+$3]; }}"
     for index, operands in enumerate(_element_accesses(builder, of, stride, room)):
         element = builder.zext(_asm(builder, text, [kind], address, *operands), I64)
         word, shift = divmod(index * bits, 64)
@@ -278,17 +277,45 @@ def gather(builder: Any, of: VariantType, address: Any, stride: Any, room: Any) 
     return words
 
 
+@_primitive(_PAIR)
+def gather(builder: Any, of: VariantType, address: Any, stride: Any, room: Any) -> Any:
+    """A vector of elements a constant `stride` apart. Those beyond `room` bytes read as 0."""
+    return _gather(builder, of, address, stride, room, "")
+
+
+@_primitive(lambda variant: types.UniTuple(_PAIR, variant.sources))
+def gather_sources(builder: Any, of: VariantType, offset: Any, stride: Any, room: Any) -> Any:
+    """A `gather` at `offset` in each array that SOURCES names, all in flight together.
+
+    NVVM does not unroll so long a loop, and each source would then wait for the one before.
+    """
+    places = [I64(SOURCES + source * WORD) for source in range(of.variant.sources)]
+    addresses = [builder.add(_load_shared(builder, place), offset) for place in places]
+    # Rows straddle lines. In place, stores to them are slow unless the cache fetched them whole.
+    hint = ".L2::256B" if of.arch >= 80 else ""
+    vectors = [_gather(builder, of, address, stride, room, hint) for address in addresses]
+    return [cgutils.pack_array(builder, vector) for vector in vectors]
+
+
 @_primitive(types.void)
 def scatter(
-    builder: Any, of: VariantType, address: Any, stride: Any, room: Any, vector: Any
+    builder: Any,
+    of: VariantType,
+    address: Any,
+    stride: Any,
+    room: Any,
+    vector: Any,
+    evict_first: Any,
 ) -> None:
-    """The inverse of `gather`."""
+    """The inverse of `gather`, with the hint of `store_result`."""
     bits = 8 * of.variant.itemsize
-    text = f"{{ .reg .pred p; setp.gt.s32 p, $2, $3; @p st.global.u{bits} [$0+$3], $1; }}"
-    for index, operands in enumerate(_element_accesses(builder, of, stride, room)):
-        word, shift = divmod(index * bits, 64)
-        element = builder.trunc(builder.lshr(vector[word], I64(shift)), I64 if bits == 64 else I32)
-        _asm(builder, text, [], address, element, *operands)
+    kind = I64 if bits == 64 else I32
+    for store in _either(builder, evict_first, "st.global.cs", "st.global"):
+        text = f"{{ .reg .pred p; setp.gt.s32 p, $2, $3; @p {store}.u{bits} [$0+$3], $1; }}"
+        for index, operands in enumerate(_element_accesses(builder, of, stride, room)):
+            word, shift = divmod(index * bits, 64)
+            element = builder.trunc(builder.lshr(vector[word], I64(shift)), kind)
+            _asm(builder, text, [], address, element, *operands)
 
 
 # Shared memory, addressed by offset, and asynchronous copies into it.
@@ -302,9 +329,13 @@ def _shared(builder: Any, offset: Any) -> Any:
     return builder.add(builder.ptrtoint(memory, I32), builder.trunc(offset, I32))
 
 
+def _load_shared(builder: Any, offset: Any) -> Any:
+    return _asm(builder, "ld.shared.u64 $0, [$1];", [I64], _shared(builder, offset))
+
+
 @_primitive(types.int64)
 def load_shared(builder: Any, offset: Any) -> Any:
-    return _asm(builder, "ld.shared.u64 $0, [$1];", [I64], _shared(builder, offset))
+    return _load_shared(builder, offset)
 
 
 @_primitive(types.void)
@@ -329,7 +360,9 @@ def copy_async(builder: Any, of: VariantType, offset: Any, address: Any, evict_f
     if of.arch < 80:
         plain = "{ .reg .u64 a, b; ld.global.v2.u64 {a, b}, [$1]; st.shared.v2.u64 [$0], {a, b}; }"
         hinted = plain
-    _either(builder, evict_first, hinted, plain, _shared(builder, offset), address)
+    target = _shared(builder, offset)
+    for text in _either(builder, evict_first, hinted, plain):
+        _asm(builder, text, [], target, address)
 
 
 @_primitive(types.void)

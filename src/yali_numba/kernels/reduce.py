@@ -40,7 +40,7 @@ def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int, evict_fir
     body = nbytes & -VECTOR if aligned(addresses) else 0
     reduce_vectors(variant, start + ptx.thread_index() * VECTOR, body, stride, evict_first)
     if body < nbytes:
-        reduce_elements(variant, body + start, nbytes, stride)
+        reduce_elements(variant, body + start, nbytes, stride, evict_first)
 
 
 @device
@@ -90,21 +90,19 @@ def first_element(variant: Variant) -> int:
 
 
 @device
-def reduce_elements(variant: Variant, start: int, end: int, stride: int) -> None:
+def reduce_elements(variant: Variant, start: int, end: int, stride: int, evict_first: bool) -> None:
     row, offset = variant.row_bytes, start + first_element(variant)
     while offset < end:
         room = end - offset
-        vector = ptx.gather(variant, ptx.load_shared(SOURCES) + offset, row, room)
-        total = ptx.widen(variant, vector)
+        vectors = ptx.gather_sources(variant, offset, row, room)
+        total = ptx.widen(variant, vectors[0])
         for source in range(1, variant.sources):
-            address = ptx.load_shared(SOURCES + source * WORD) + offset
-            vector = ptx.gather(variant, address, row, room)
-            total = ptx.combine(variant, total, ptx.widen(variant, vector))
+            total = ptx.combine(variant, total, ptx.widen(variant, vectors[source]))
         result = ptx.narrow(variant, total)
         for rank in range(variant.world):
             target = ptx.load_shared(TARGETS + rank * WORD)
             if target != 0:
-                ptx.scatter(variant, target + offset, row, room, result)
+                ptx.scatter(variant, target + offset, row, room, result, evict_first)
         offset += stride
 
 
@@ -132,6 +130,10 @@ def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
             done = ptx.opaque(done + tile)
     row, offset = variant.row_bytes, done + first_element(variant)
     while offset < nbytes:
-        vector = ptx.gather(variant, source + offset, row, nbytes - offset)
-        ptx.scatter(variant, target + offset, row, nbytes - offset, vector)
-        offset = ptx.opaque(offset + tile)
+        # Two tiles in flight and not four, since here each element takes a register.
+        room = nbytes - offset
+        first = ptx.gather(variant, source + offset, row, room)
+        second = ptx.gather(variant, source + offset + tile, row, room - tile)
+        ptx.scatter(variant, target + offset, row, room, first, False)
+        ptx.scatter(variant, target + offset + tile, row, room - tile, second, False)
+        offset = ptx.opaque(offset + 2 * tile)

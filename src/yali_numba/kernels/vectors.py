@@ -29,4 +29,4 @@ def write_vector(variant: Variant, address: int, room: int, vector: Vector) -> N
     if room >= VECTOR and aligned(address):
         ptx.store_vector(address, vector)
     else:
-        ptx.scatter(variant, address, variant.itemsize, room, vector)
+        ptx.scatter(variant, address, variant.itemsize, room, vector, False)

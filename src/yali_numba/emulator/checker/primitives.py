@@ -51,10 +51,18 @@ class CheckedPrimitives(Primitives):
             self._model.plain(self._scheduler.thread, at, variant.itemsize, False)
         return super().gather(variant, address, stride, room)
 
-    def scatter(self, variant: Variant, address: int, stride: int, room: int, vector: Pair) -> None:
+    def scatter(
+        self,
+        variant: Variant,
+        address: int,
+        stride: int,
+        room: int,
+        vector: Pair,
+        evict_first: bool,
+    ) -> None:
         for at in element_addresses(variant, address, stride, room):
             self._model.plain(self._scheduler.thread, at, variant.itemsize, True)
-        super().scatter(variant, address, stride, room, vector)
+        super().scatter(variant, address, stride, room, vector, evict_first)
 
     def load_shared(self, offset: int) -> int:
         self._model.shared(self._scheduler.thread, offset, WORD, False)
