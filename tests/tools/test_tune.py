@@ -9,6 +9,8 @@ from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.overrides import from_arguments
 from yali_numba.dispatch.table import Message, load_table, parse_table
 from yali_numba.dispatch.table_writer import format_table
+from yali_numba.measure.timing import Samples
+from yali_numba.measure.trial import Trial
 from yali_numba.measure.tuner import Tuner
 from yali_numba.measure.tuning import DTYPE, table_entries
 from yali_numba.sizes import GiB, KiB, MiB
@@ -151,6 +153,21 @@ def test_on_a_gpu_candidates_are_timed_in_graphs(tmp_path):
         ran = yali("tune -e 1K --budget 0.001", tmp_path / "table.toml")
         assert ran.returncode == 0 and driver.calls["cuGraphLaunch"], ran.stderr
     assert "1 KiB     1000.00     1000.00     1000.00" in (tmp_path / "table.toml").read_text()
+
+
+@pytest.mark.parametrize(("misaligned", "charged"), [(12, "10.00"), (28, "20.00")])
+def test_a_large_plan_is_charged_for_slow_misaligned_calls(
+    misaligned, charged, tmp_path, monkeypatch
+):
+    def time(trial, method):
+        return Samples([misaligned if trial.case.stagger else 10])
+
+    monkeypatch.setattr(Trial, "time", time)
+    monkeypatch.setattr("yali_numba.measure.tuning.MISALIGNED_FROM", 2 * KiB)
+    assert yali("tune --device cpu -e 2K --budget 0.001", tmp_path / "table.toml").returncode == 0
+    text = (tmp_path / "table.toml").read_text()
+    assert "1 KiB" + 3 * "10.00".rjust(12) in text and "2 KiB" + 3 * charged.rjust(12) in text
+    assert "misaligned" in text
 
 
 def test_processes_under_a_launcher_search_in_step(tmp_path):

@@ -15,7 +15,14 @@ from ..measure.files import check_writable, write_atomically
 from ..measure.machine import describe_machine, name_devices
 from ..measure.rig import ask_for_hardware_queues, open_rig
 from ..measure.tuner import Tuner, Tuning
-from ..measure.tuning import DTYPE, REPLAYS, RigJudge, describe_tuning, sizes_to_tune, table_entries
+from ..measure.tuning import (
+    RigJudge,
+    describe_method,
+    describe_tuning,
+    load_kernels,
+    sizes_to_tune,
+    table_entries,
+)
 from ..sizes import KiB
 from .launcher import detect_launcher, open_job
 from .options import Device, Register, Transport, note, on_leader, size_option
@@ -54,7 +61,7 @@ def tune(
             sizes = sizes_to_tune(rig, largest)
             rig.reserve(sizes[-1], shared=bool(register))
             note(job, f"{job.description}: loading kernels")
-            rig.comm.warmup(DTYPE)
+            load_kernels(rig, sizes[-1])
 
             start, judge = time.monotonic(), RigJudge(rig, left / (len(worlds) - index))
             tuning = tunings[job.world_size] = Tuner(judge, partial(note, job)).run(sizes)
@@ -66,11 +73,10 @@ def tune(
     if not job.leads:
         return
 
-    method = "one emulated call" if job.emulated else f"the median of {REPLAYS} CUDA graph replays"
+    method = describe_method(job.emulated, max(max(tuning.best) for tuning in tunings.values()))
     origin = (
         f"Measured by `yali tune` {machine['versions']['yali_numba']} on {machine['date']}, on "
-        f"{name_devices(machine)}, over transport {over}. Each time is for an all-reduce (sum) of "
-        f"{DTYPE}, out of place, in microseconds: {method}. Every candidate was verified."
+        f"{name_devices(machine)}, over transport {over}. {method}"
     )
     table = format_table(table_entries(tunings), [*textwrap.wrap(origin, 98), *findings])
     parse_table(str(path), table)  # Never replace a table with one that does not load.

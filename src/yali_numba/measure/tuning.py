@@ -17,6 +17,9 @@ from .trial import Case, Trial
 from .tuner import Tuning
 
 DTYPE = as_dtype("float32")
+# One plan serves every alignment, and misaligned arrays need more blocks to keep memory busy. So a
+# large plan is also charged for the slowest such call, divided by what that may cost.
+MISALIGNED_FROM, MISALIGNED_DTYPE, MISALIGNED_ALLOWANCE = 16 * MiB, as_dtype("float16"), 1.4
 REPLAYS = 3
 _REPLAY_MICROSECONDS = 400
 _LADDER = (*(KiB << shift for shift in range(0, 17, 2)), 128 * MiB, GiB)
@@ -38,29 +41,44 @@ def sizes_to_tune(rig: Rig, largest: int | None) -> list[int]:
     return [size for size in _LADDER if size <= max(limit, _LADDER[0])]
 
 
+def load_kernels(rig: Rig, largest: int) -> None:
+    """Collective. Done ahead, so that compiling takes nothing from the budget."""
+    rig.comm.warmup(DTYPE)
+    if largest >= MISALIGNED_FROM:
+        rig.comm.warmup(MISALIGNED_DTYPE)
+
+
 class RigJudge:
     def __init__(self, rig: Rig, seconds: float) -> None:
         self._rig, self._deadline = rig, time.monotonic() + seconds
-        self._methods: dict[int, Method] = {}
+        self._methods: dict[Case, Method] = {}
         self.verified: set[tuple[int, Plan]] = set()
 
     def plan(self, nbytes: int, kernel: str, **settings: Any) -> Plan:
         return self._rig.comm.plan(nbytes // DTYPE.itemsize, DTYPE, kernel=kernel, **settings)
 
     def time(self, nbytes: int, plan: Plan) -> float:
-        trial = Trial(self._rig, Case("allreduce", DTYPE, nbytes // DTYPE.itemsize), plan)
-        if (nbytes, plan) not in self.verified:
-            if wrong := trial.check():
-                raise YaliError(
-                    f"{plan} got {wrong} elements wrong at {format_size(nbytes)}, so no table was "
-                    "written; please report this with the output of `yali info`"
-                )
-            self.verified.add((nbytes, plan))
+        aligned = Case("allreduce", DTYPE, nbytes // DTYPE.itemsize)
+        times = [self._time_case(aligned, plan)]
+        if nbytes >= MISALIGNED_FROM:
+            count = nbytes // MISALIGNED_DTYPE.itemsize
+            misaligned = Case("allreduce", MISALIGNED_DTYPE, count, in_place=True, stagger=1)
+            times.append(self._time_case(misaligned, plan) / MISALIGNED_ALLOWANCE)
+        self.verified.add((nbytes, plan))
+        return max(times)
+
+    def _time_case(self, case: Case, plan: Plan) -> float:
+        trial = Trial(self._rig, case, plan)
+        if (case.nbytes, plan) not in self.verified and (wrong := trial.check()):
+            raise YaliError(
+                f"{plan} got {wrong} elements wrong at {format_size(case.nbytes)}, so no table was "
+                "written; please report this with the output of `yali info`"
+            )
         if self._rig.job.emulated:
             return trial.time(Method("latency", 1, warmup=0)).median
-        if nbytes not in self._methods:  # Rivals share one, so that its overhead favours none.
-            self._methods[nbytes] = trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS)
-        return trial.time(self._methods[nbytes]).median
+        if case not in self._methods:  # Rivals share one, so that its overhead favours none.
+            self._methods[case] = trial.replays_lasting(_REPLAY_MICROSECONDS, REPLAYS)
+        return trial.time(self._methods[case]).median
 
     def out_of_time(self) -> bool:
         return any(self._rig.job.allgather(time.monotonic() > self._deadline))
@@ -100,6 +118,18 @@ def _ranges(ranks: Entry, by_size: Mapping[int, Entry]) -> list[Entry]:
     ]
     del entries[-1]["up_to"]
     return entries
+
+
+def describe_method(emulated: bool, largest: int) -> str:
+    method = "one emulated call" if emulated else f"the median of {REPLAYS} CUDA graph replays"
+    text = f"Each time is for an all-reduce (sum) of {DTYPE}, out of place, in microseconds: "
+    text += f"{method}."
+    if largest >= MISALIGNED_FROM:
+        text += (
+            f" From {format_size(MISALIGNED_FROM)} it is the larger of that and the time for "
+            f"misaligned {MISALIGNED_DTYPE} in place, divided by {MISALIGNED_ALLOWANCE}."
+        )
+    return f"{text} Every candidate was verified."
 
 
 def describe_tuning(ranks: str, tuning: Tuning) -> list[str]:
