@@ -71,6 +71,7 @@ def _target_table(figures: list[Figure]) -> str:
         rows.append(
             {
                 "What": figure["name"],
+                **{name: f"{factor:.2f} x" for name, factor in figure.get("factors", {}).items()},
                 "Measured": _value(figure),
                 "Target": _value(figure, "target") if judged else "",
                 "Ratio": f"{figure['value'] / figure['target']:.2f}" if judged else "",

@@ -1,6 +1,7 @@
 """What is measured. Each function is a section, and fills in one table or plot."""
 
 import copy
+import itertools
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,8 @@ from .session import REPLAYS, Session, case_of, verified
 
 TARGETS = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
 _SIZES = [KiB << shift for shift in range(0, 21, 2)]
+_WORLDS = tuple(range(2, MAX_RANKS + 1))
+_SIXTEEN = ("float16", "bfloat16")
 _PLAIN = Method("throughput", steps=2000, warmup=100, rounds=REPLAYS)
 
 
@@ -71,32 +75,49 @@ def _against(
 
 
 def in_place(session: Session) -> None:
-    for ranks, nbytes in ((2, 64 * MiB), (2, 256 * MiB), (2, GiB), (4, 64 * MiB)):
+    for ranks, nbytes in sorted([(2, GiB), *itertools.product((2, 4, 8), (64 * MiB, 256 * MiB))]):
         cases = case_of(nbytes, in_place=True), case_of(nbytes)
         label = _label(ranks, nbytes, "in place")
         _against(session, label, *cases, ranks, TARGETS["in_place"], "out of place")
 
 
 def dtypes(session: Session) -> None:
-    for nbytes in (4 * KiB, MiB, 64 * MiB, GiB):
-        for dtype in ("float16", "bfloat16"):
-            cases = case_of(nbytes, dtype), case_of(nbytes)
-            _against(
-                session, _label(2, nbytes, dtype), *cases, 2, TARGETS["sixteen_bits"], "float32"
-            )
+    calls = sorted([(2, GiB), *itertools.product((2, 4, 8), (4 * KiB, MiB, 64 * MiB))])
+    for (ranks, nbytes), dtype in itertools.product(calls, _SIXTEEN):
+        cases = case_of(nbytes, dtype), case_of(nbytes)
+        label = _label(ranks, nbytes, dtype)
+        _against(session, label, *cases, ranks, TARGETS["sixteen_bits"], "float32")
+
+
+def _slowest_misaligned(time_call: Callable[[Case], Figure], nbytes: int) -> Figure:
+    """The case that is furthest from its aligned twin, and the worst factor for each shape."""
+    timed = []
+    for dtype, placed in itertools.product(("float32", "float16"), (False, True)):
+        aligned = case_of(nbytes, dtype, in_place=placed)
+        reference = time_call(aligned)["value"]
+        facts = {"target": TARGETS["misaligned"] * reference, "dtype": dtype, "in_place": placed}
+        for shape, case in {
+            "Odd count": aligned._replace(count=aligned.count + 1),
+            "Off alike": aligned._replace(offset=1),
+            "Off differently": aligned._replace(stagger=1),
+        }.items():
+            figure = time_call(case) | facts
+            timed.append((figure["value"] / reference, shape, figure))
+    factors = {shape: max(f for f, other, _ in timed if other == shape) for _, shape, _ in timed}
+    return {**max(timed, key=itemgetter(0))[2], "factors": factors}
 
 
 def alignment(session: Session) -> None:
-    for nbytes in (16 * MiB, 256 * MiB):
-        for dtype in ("float32", "float16"):
-            aligned = case_of(nbytes, dtype)
-            for what, case in {
-                "odd count": aligned._replace(count=aligned.count + 1),
-                "one element off": aligned._replace(offset=1),
-                "each array off differently": aligned._replace(stagger=1),
-            }.items():
-                label = _label(2, nbytes, dtype, what)
-                _against(session, label, case, aligned, 2, TARGETS["misaligned"], "aligned")
+    for ranks, kernel, nbytes in itertools.product(
+        _WORLDS, (None, "stream"), (16 * MiB, 256 * MiB)
+    ):
+        time_call = partial(session.time_call, ranks=ranks, kernel=kernel)
+        with session.figure(_label(ranks, nbytes, kernel and f"{kernel} kernel")) as figure:
+            figure |= _slowest_misaligned(time_call, nbytes)
+    for ranks, nbytes in itertools.product((2, 4, 8), (16 * MiB, 128 * MiB)):
+        time_call = partial(session.time_call, ranks=ranks, transport="host")
+        with session.figure(_label(ranks, nbytes, "transport host")) as figure:
+            figure |= _slowest_misaligned(time_call, nbytes)
 
 
 def collectives(session: Session) -> None:
@@ -236,9 +257,9 @@ SECTIONS = {
         Section(targets, worlds=(2, 4, 8)),
         Section(ranks, worlds=(2, 4, 8)),
         Section(collectives, (2, 4), collectives=COLLECTIVES),
-        Section(in_place, worlds=(2, 4)),
-        Section(dtypes, dtypes=("float32", "float16", "bfloat16")),
-        Section(alignment, dtypes=("float32", "float16")),
+        Section(in_place, worlds=(2, 4, 8)),
+        Section(dtypes, (2, 4, 8), dtypes=("float32", *_SIXTEEN)),
+        Section(alignment, _WORLDS, dtypes=("float32", "float16")),
         Section(plain_calls),
         Section(sizes),
         Section(footprint),

@@ -33,8 +33,8 @@ def tiny(monkeypatch):
 
 
 def test_a_failed_figure_is_reported_and_the_rest_are_measured(tiny, tmp_path, capsys):
-    assert measure(tiny, tmp_path, ["dtypes", "collectives", "alignment"]) == 4
-    assert capsys.readouterr().err.count("Traceback") == 4
+    assert measure(tiny, tmp_path, ["dtypes", "collectives"]) == 10
+    assert capsys.readouterr().err.count("Traceback") == 10
     for figure in load(tmp_path / "dtypes.json")["figures"]:
         if "bfloat16" in figure["name"]:
             assert figure["error"] == "RuntimeError: no such luck"
@@ -42,6 +42,21 @@ def test_a_failed_figure_is_reported_and_the_rest_are_measured(tiny, tmp_path, c
             assert figure["target"] == pytest.approx(1.05 * figure["value"])
     figures = load(tmp_path / "collectives.json")["figures"]
     assert [figure["value"] for figure in figures] == [pytest.approx(LAUNCH_MICROSECONDS)] * 6
+
+
+def test_alignment_reports_the_case_that_is_furthest_from_its_aligned_twin(tmp_path):
+    class Priced(session.Session):
+        def time_call(self, case, **how):
+            aligned = 10 if case.in_place else 100
+            slow = case.stagger and case.in_place and case.dtype.name == "float16"
+            return {"value": aligned * (2 if slow else 1.25 if case.offset else 1)}
+
+    assert measure(Priced("0"), tmp_path, ["alignment"]) == 0
+    page = tmp_path / "page.md"
+    page.write_text("<!-- benchmark: alignment -->\n<!-- /benchmark -->\n")
+    render(tmp_path, page)
+    row = "| 1.00 x | 1.25 x | 2.00 x | 20.0 us | 15.0 us | 1.33 |"
+    assert all(f"| {ranks} ranks, 16 MiB {row}" in page.read_text() for ranks in range(2, 9))
 
 
 def test_on_another_card_large_targets_follow_its_copy(tiny, tmp_path, monkeypatch):
@@ -55,7 +70,7 @@ def test_on_another_card_large_targets_follow_its_copy(tiny, tmp_path, monkeypat
 
 def test_a_wrong_result_is_never_a_figure(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("yali_numba.Comm.allreduce", lambda *arrays, **options: None)
-    assert measure(tiny, tmp_path, ["in_place"]) == 4
+    assert measure(tiny, tmp_path, ["in_place"]) == 7
     assert all("wrong" in figure["error"] for figure in load(tmp_path / "in_place.json")["figures"])
 
 
