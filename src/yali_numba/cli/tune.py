@@ -17,7 +17,7 @@ from ..measure.rig import ask_for_hardware_queues, open_rig
 from ..measure.tuner import Tuner, Tuning
 from ..measure.tuning import (
     RigJudge,
-    describe_method,
+    describe_times,
     describe_tuning,
     load_kernels,
     sizes_to_tune,
@@ -73,7 +73,7 @@ def tune(
     if not job.leads:
         return
 
-    method = describe_method(job.emulated, max(max(tuning.best) for tuning in tunings.values()))
+    method = describe_times(job.emulated, max(max(tuning.best) for tuning in tunings.values()))
     origin = (
         f"Measured by `yali tune` {machine['versions']['yali_numba']} on {machine['date']}, on "
         f"{name_devices(machine)}, over transport {over}. {method}"

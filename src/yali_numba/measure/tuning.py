@@ -120,7 +120,7 @@ def _ranges(ranks: Entry, by_size: Mapping[int, Entry]) -> list[Entry]:
     return entries
 
 
-def describe_method(emulated: bool, largest: int) -> str:
+def describe_times(emulated: bool, largest: int) -> str:
     method = "one emulated call" if emulated else f"the median of {REPLAYS} CUDA graph replays"
     text = f"Each time is for an all-reduce (sum) of {DTYPE}, out of place, in microseconds: "
     text += f"{method}."
