@@ -44,6 +44,12 @@ def test_a_failed_figure_is_reported_and_the_rest_are_measured(tiny, tmp_path, c
     assert [figure["value"] for figure in figures] == [pytest.approx(LAUNCH_MICROSECONDS)] * 6
 
 
+def test_every_misaligned_case_runs_and_is_verified(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(sections, "_WORLDS", (2,))
+    assert measure(tiny, tmp_path, ["alignment"]) == 0
+    assert len(load(tmp_path / "alignment.json")["figures"]) == 10
+
+
 def test_alignment_reports_the_case_that_is_furthest_from_its_aligned_twin(tmp_path):
     class Priced(session.Session):
         def time_call(self, case, **how):
