@@ -1,6 +1,7 @@
 """However many Comms are open on a GPU, the blocks of all their calls fit on it together."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from fractions import Fraction
@@ -131,3 +132,19 @@ def test_threads_that_each_drive_a_rank_hold_one_share_until_the_last_lets_go(ma
             assert part_of_gpu(comm, 2) == Fraction(1, 16)
         undo.close()
     assert part_of_gpu(machine([0, 0]), 2) == Fraction(1, 2)
+
+
+def test_threads_that_open_a_gpu_at_once_get_the_same_one(machine, monkeypatch):
+    """Shares, queues and loaded kernels are counted by it, so a twin would go uncounted."""
+    from yali_numba.gpu import device
+
+    both_inside, count = threading.Barrier(2, timeout=60), device.device_count
+
+    def slow_count():
+        both_inside.wait()
+        return count()
+
+    monkeypatch.setattr(device, "device_count", slow_count)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(device.open_gpu, [0, 0])
+    assert first is second

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from ..errors import YaliError
@@ -56,8 +55,15 @@ class Gpu:
         return int(self.context), function, arguments
 
 
-@cache
+_opened: dict[int, Gpu] = {}
+
+
 def open_gpu(index: int) -> Gpu:
+    """Always the same object, even for threads that ask at once: what is on a GPU is kept by it."""
+    return _opened.get(index) or _opened.setdefault(index, _usable_gpu(index))
+
+
+def _usable_gpu(index: int) -> Gpu:
     count = device_count()
     if index >= count:
         raise ValueError(

@@ -21,7 +21,7 @@ __all__ = ["Violation", "stand_in"]
 def stand_in(gpus, *, links=None, **faults):
     """`links` has the arguments of `Nvml`, and the rest are those of `Hardware`."""
     pytest.importorskip("cuda.bindings")
-    from yali_numba.gpu import device, shared
+    from yali_numba.gpu import shared
 
     from .driver import Driver
 
@@ -37,5 +37,4 @@ def stand_in(gpus, *, links=None, **faults):
             assert not nvml.users, "NVML was left running"
         finally:
             shared.collect()
-            device.open_gpu.cache_clear()
             driver.hardware.unmap_all()

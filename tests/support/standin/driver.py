@@ -82,7 +82,7 @@ class Driver:
         patch.setattr(modules, "_loaded", {})
         patch.setattr(cache, "fill_in_parallel", lambda targets, processors: None)
         patch.setattr(cache, "cubin_for", lambda variant, arch: pickle.dumps(variant))
-        device.open_gpu.cache_clear()
+        patch.setattr(device, "_opened", {})
 
     def _call(self, name, *arguments):
         self.calls[name] += 1
