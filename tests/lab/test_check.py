@@ -138,6 +138,25 @@ def test_an_endless_loop_ends_at_the_timeout_even_off_the_main_thread(reads):
     assert not any(isinstance(thread, threading.Timer) for thread in threading.enumerate())
 
 
+def test_a_timeout_inside_a_library_that_the_emulator_called_shows_only_the_kernel(monkeypatch):
+    started = []
+
+    def stall_once_started(self, rate):
+        while started:
+            pass
+        return 1.0
+
+    @cuda.jit
+    def kernel(rank, x):
+        started.append(rank)
+        while not x[0, 0]:
+            pass
+
+    monkeypatch.setattr("random.Random.expovariate", stall_once_started)
+    report = fault_of(lab.check, kernel, timeout=0.5)
+    assert "in kernel: while not x[0, 0]" in report and "stall_once_started" not in report
+
+
 def test_an_endless_loop_of_atomic_writes_ends_before_it_fills_memory(monkeypatch):
     @cuda.jit
     def kernel(rank, x):

@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from greenlet import GreenletExit
 
-from ..checker.access import locate, name_thread, stack_of_traceback
+from ..checker.access import EMULATOR, Stack, locate, name_thread, stack_of_traceback
 from ..checker.faults import Fault, Timeout
 from ..checker.scheduler import CheckedScheduler
 from ..scheduler import Grid
 from ..watchdog import Expired, watchdog
+
+
+def _in_kernel(stack: Stack) -> Stack:
+    """Time can also run out in a library that the emulator has called, which is not the user's."""
+    runs = groupby(stack, lambda frame: frame[0].co_filename.startswith(EMULATOR))
+    return [(), *(tuple(frames) for ours, frames in runs if not ours)][-1]
 
 
 def run_ranks(
@@ -31,7 +38,7 @@ def run_ranks(
         except Fault:
             raise
         except (Expired, GreenletExit) as stop:  # The scheduler ends the others with the second.
-            where = locate(thread, stack_of_traceback(stop.__traceback__))
+            where = locate(thread, _in_kernel(stack_of_traceback(stop.__traceback__)))
             unfinished.setdefault((thread.block.kernel.rank, *where.splitlines()[1:]), where)
             raise
         except Exception as error:
