@@ -75,7 +75,7 @@ def test_a_comm_whose_ranks_would_get_no_block_is_refused(machine):
 
 
 def test_a_share_with_no_room_for_a_norms_extra_block_runs_it_staged(machine):
-    first, *_, last = [machine([0, 0]) for _ in range(LIMIT)]
+    first, *_, last = [machine([0, 0, 0]) for _ in range(LIMIT)]
     plans = [comm.plan(4096, "bf16", collective="allreduce_rmsnorm") for comm in (first, last)]
     assert [plan.kernel for plan in plans] == ["push_norm", "staged_norm"]
 

@@ -15,7 +15,7 @@ from yali_numba.emulator.scheduler import Grid
 SEEDS = range(40)
 LETTER_OF_PTX = Assumptions(False, False)
 
-syncthreads = Threads().syncthreads
+cuda = Threads()
 
 
 class Machine:
@@ -36,7 +36,7 @@ class Machine:
         blocks = [block if isinstance(block, list) else [block] for block in blocks]
 
         def body():
-            blocks[self.ptx.block_index()][self.ptx.thread_index()]()
+            blocks[cuda.blockIdx.x][cuda.threadIdx.x]()
 
         self.scheduler.enqueue(rank, Grid(body, len(blocks), len(blocks[0]), 32, 1, None, overlaps))
 
@@ -184,17 +184,17 @@ def test_an_atomic_write_may_only_replace_one_that_it_follows(looks, verdict):
 def test_one_thread_releases_for_its_block_only_after_a_barrier(barrier, verdict):
     def program(m, ptx):
         def writer():
-            if ptx.thread_index() == 0:
+            if cuda.threadIdx.x == 0:
                 m.write_x()
             if barrier:
-                syncthreads()
-            if ptx.thread_index() == 1:
+                cuda.syncthreads()
+            if cuda.threadIdx.x == 1:
                 ptx.store(m.y, 1, "release", "sys")
 
         def reader():
-            if ptx.thread_index() == 0:
+            if cuda.threadIdx.x == 0:
                 m.wait(m.y)
-            syncthreads()
+            cuda.syncthreads()
             m.read_x()
 
         m.launch(0, [writer] * 2)
@@ -205,7 +205,9 @@ def test_one_thread_releases_for_its_block_only_after_a_barrier(barrier, verdict
 
 def test_a_barrier_does_not_order_two_blocks():
     def program(m, ptx):
-        m.launch(0, lambda: (m.write_x(), syncthreads()), lambda: (syncthreads(), m.read_x()))
+        m.launch(
+            0, lambda: (m.write_x(), cuda.syncthreads()), lambda: (cuda.syncthreads(), m.read_x())
+        )
 
     assert outcomes(program) == {Race}
 
@@ -244,7 +246,7 @@ def test_an_asynchronous_copy_is_not_there_until_its_group_is_waited_for(commits
             for _ in range(commits):
                 ptx.commit_copies(None)
             ptx.wait_for_copies(None, pending)
-            syncthreads()
+            cuda.syncthreads()
             m.seen["x"] = ptx.load_shared_vector(0)[0]
 
         m.launch(0, thread)
@@ -289,7 +291,7 @@ def test_only_loads_finished_before_a_barrier_are_assumed_to_stay(assumed, steps
             "store": m.write_x,
             "copy": lambda: (ptx.copy_async(None, 0, m.x, False), ptx.commit_copies(None)),
             "wait": lambda: ptx.wait_for_copies(None, 0),
-            "barrier": syncthreads,
+            "barrier": cuda.syncthreads,
             "flag": lambda: ptx.store(m.y, 1, "relaxed", "sys"),
         }
         m.launch(0, lambda: [do[step]() for step in steps.split()])
@@ -315,10 +317,10 @@ def test_a_misaligned_or_wild_access_is_stopped(access):
 
 def test_all_threads_of_a_block_must_reach_the_same_barrier():
     def one_leaves(m, ptx):
-        m.launch(0, [lambda: syncthreads(), tuple])
+        m.launch(0, [lambda: cuda.syncthreads(), tuple])
 
     def two_barriers(m, ptx):
-        m.launch(0, [lambda: syncthreads(), lambda: (m.read_x(), syncthreads())])
+        m.launch(0, [lambda: cuda.syncthreads(), lambda: (m.read_x(), cuda.syncthreads())])
 
     assert outcomes(one_leaves) == outcomes(two_barriers) == {Divergence}
 

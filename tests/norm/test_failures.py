@@ -135,11 +135,13 @@ def test_ranks_that_differ_get_a_mismatch_and_no_result(device, kernel, change, 
         call.verify(failed=True)
 
 
+@pytest.mark.parametrize("output", ["in place", "token_scales"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_an_absent_rank_is_named_and_leaves_no_result(device, kernel):
+def test_an_absent_rank_is_named_and_leaves_no_result(device, kernel, output):
+    case = NormCase(5, 9, output=output, plan={"kernel": kernel})
     with CommPerRank([device] * 2, 5) as both:
         Internals(both._comms[0]).runtime.board.timeout = 0.05
-        call = PreparedNorm(both._comms[0], device, NormCase(5, 9, plan={"kernel": kernel}))
+        call = PreparedNorm(both._comms[0], device, case)
         error = failure_of(call, None)
     assert isinstance(error, yali.CommTimeout) and error.ranks == (1,)
     call.verify(failed=True)

@@ -72,6 +72,7 @@ def test_check_fails_on_wrong_results(monkeypatch):
         return total
 
     monkeypatch.setattr(primitives.Primitives, "combine", staticmethod(first_only))
+    monkeypatch.setattr(primitives.Primitives, "add_vectors", staticmethod(first_only))
     done = invoke("check", "--device", "cpu")
     assert done.exit_code == 1
     assert done.stdout.count("WRONG") == 7 and "FAILED" in done.stdout

@@ -119,7 +119,7 @@ class PreparedNorm:
             values, intact = arena.split(offset, before.size, before.dtype)
             assert intact, f"bytes outside {name} were written"
             written = called and after is not None
-            if written and failed and name != "token_scales":
+            if written and failed:
                 after = np.full_like(after, np.nan)
             reference.assert_same_bits(values, after if written else before, any_nan=written)
 

@@ -14,10 +14,10 @@ from yali_numba.protocol.layout import RINGS, VECTOR
 def toy(variant, call):
     number = begin_call(variant, call)
     # A peer that has entered this call no longer reads what the last one left in its workspace.
-    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     ok = ptx.syncthreads_and(header.agreed)
-    first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
-    stride = ptx.block_count() * variant.tile_bytes
+    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
+    stride = cuda.gridDim.x * variant.tile_bytes
     if ok:
         for offset in range(first, call.nbytes, stride):
             vector = read_vector(variant, call.send + offset, call.nbytes - offset)
@@ -27,7 +27,7 @@ def toy(variant, call):
     if ok:
         for offset in range(first, call.nbytes, stride):
             reduce_inboxes(variant, call, offset)
-    end_call(variant, call, number, ok, ptx.block_count())
+    end_call(variant, call, number, ok, cuda.gridDim.x)
 
 
 @ptx.device

@@ -15,7 +15,7 @@ from .wait import wait_for_counter
 @device
 def meet_peer(variant: Variant, call: Call, number: int, posts: bool) -> Header:
     """Swap headers with this thread's peer. One block of the grid `posts`; any may listen."""
-    peer = ptx.thread_index()
+    peer = ptx.reread_thread()
     if number == NO_CALL or peer >= variant.world:
         return Header(number != NO_CALL, 0, 0)
     if posts:
@@ -25,7 +25,7 @@ def meet_peer(variant: Variant, call: Call, number: int, posts: bool) -> Header:
 
 @device
 def exit_flag(call: Call, sender: int, receiver: int) -> int:
-    return workspace_of(call, receiver) + EXIT_FLAGS + ptx.block_index() * LINE + sender * WORD
+    return workspace_of(call, receiver) + EXIT_FLAGS + ptx.reread_block() * LINE + sender * WORD
 
 
 @device
@@ -33,7 +33,7 @@ def exit_barrier(variant: Variant, call: Call, number: int, wrote_to_peers: bool
     """Tell each peer that this block is done with its arrays, and wait to hear the same."""
     # One thread signals for the whole block, so all its threads must be done first.
     cuda.syncthreads()
-    peer = ptx.thread_index()
+    peer = ptx.reread_thread()
     if peer >= variant.world or peer == call.rank:
         return True
     if wrote_to_peers:

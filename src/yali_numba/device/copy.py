@@ -15,7 +15,7 @@ SOURCE, TARGET, LENGTH = 0, WORD, 2 * WORD
 @device
 def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
     """Copy with the whole block. A size of 0 or less copies nothing."""
-    tile, thread = variant.tile_bytes, ptx.thread_index()
+    tile, thread = variant.tile_bytes, ptx.reread_thread()
     done = 0
     if aligned(source | target):
         while done + 4 * tile <= nbytes:
@@ -69,7 +69,7 @@ def vector_bytes(variant: Variant, rank: int, table: int) -> int:
 @device
 def in_stage(variant: Variant, stage: int, rank: int) -> int:
     tile = stage * variant.world + rank
-    return STAGING + tile * variant.tile_bytes + ptx.thread_index() * VECTOR
+    return STAGING + tile * variant.tile_bytes + ptx.reread_thread() * VECTOR
 
 
 @device
@@ -92,7 +92,7 @@ def copy_all(variant: Variant, table: int, longest: int) -> None:
     """Make the copies of a table, of which none is longer than `longest`."""
     ends, tile = ptx.for_each_rank(variant, vector_bytes, table), variant.tile_bytes
     # The first steps only fill the pipeline, and the last only drain it.
-    stage, offset = 0, ptx.thread_index() * VECTOR - STAGES * tile
+    stage, offset = 0, ptx.reread_thread() * VECTOR - STAGES * tile
     while offset < longest:
         if offset >= 0:
             ptx.wait_for_copies(variant, STAGES - 1)

@@ -53,7 +53,7 @@ def end_call_with(
     variant: Variant, call: Call, number: int, ok: bool, workers: int, poison: Any
 ) -> None:
     """The same, for a kernel whose blocks do not share their writing by tiles of recv."""
-    thread, block = ptx.thread_index(), ptx.block_index()
+    thread, block = cuda.threadIdx.x, cuda.blockIdx.x
     # Every thread has read the ticket by now; otherwise a late one could see the next number.
     if ptx.syncthreads_and(ok):
         ptx.admit_next_kernel(variant)  # The block waits for no peer any more.
@@ -77,15 +77,15 @@ def end_call_with(
 
 @device
 def add_tickets(call: Call) -> None:
-    if ptx.thread_index() == 0:
-        tickets = TICKETS_PER_CALL + 1 - ptx.block_count() if ptx.block_index() == 0 else 1
+    if cuda.threadIdx.x == 0:
+        tickets = TICKETS_PER_CALL + 1 - cuda.gridDim.x if cuda.blockIdx.x == 0 else 1
         ptx.add(call.state + TICKET, tickets, "relaxed", "gpu")
 
 
 @device
 def wait_for_workers(call: Call) -> None:
     """Until only this block's ticket is missing. Their own waits have deadlines, so this ends."""
-    if ptx.thread_index() == 0:  # Another could miss the moment before this one adds that ticket.
+    if cuda.threadIdx.x == 0:  # Another could miss the moment before this one adds that ticket.
         while (ptx.load(call.state + TICKET, "relaxed", "gpu") + 1) & (TICKETS_PER_CALL - 1) != 0:
             ptx.sleep_ns(BACKOFF_NS)
     cuda.syncthreads()
@@ -95,7 +95,7 @@ def wait_for_workers(call: Call) -> None:
 def poison_tiles(variant: Variant, call: Call, first: int, step: int) -> None:
     """Fill tiles first, first + step, ... of recv with NaN, so that it passes for no result."""
     end = call.nbytes * variant.world if variant.is_allgather else call.nbytes
-    offset = first * variant.tile_bytes + ptx.thread_index() * VECTOR
+    offset = first * variant.tile_bytes + cuda.threadIdx.x * VECTOR
     while offset < end:
         write_vector(variant, call.recv + offset, end - offset, (-1, -1))
         offset = ptx.opaque(offset + step * variant.tile_bytes)

@@ -68,31 +68,6 @@ def put_all(variant: Variant, call: Call, place: int, vector: Vector) -> None:
 
 
 @device
-def mailbox_of(variant: Variant, call: Call, sender: int, receiver: int) -> int:
-    index = sender - 1 if sender > receiver else sender
-    return workspace_of(call, receiver) + index * variant.mailbox_bytes
-
-
-@device
-def put_one(variant: Variant, call: Call, peer: int, place: int, vector: Vector) -> None:
-    address = mailbox_of(variant, call, call.rank, peer) + place
-    store_words(address, (encode(vector[0]), encode(vector[1])))
-
-
-@device
-def take_one(variant: Variant, call: Call, peer: int, place: int) -> tuple[Vector, bool]:
-    """Wait for one peer's vector, and empty its place. Gives it, and whether it came."""
-    address, wait = mailbox_of(variant, call, peer, call.rank) + place, start_wait()
-    while not wait.expired:
-        low, high = ptx.load_pair(address, "relaxed", "sys")
-        if (low != 0) & (high != 0):
-            store_words(address, (0, 0))
-            return (~low, ~high), True
-        wait = keep_waiting(ptx.reread(call), peer, wait)
-    return (0, 0), False
-
-
-@device
 def look(variant: Variant, index: int, first: int) -> Vector:
     words: Vector = (-1, -1)
     if index < variant.world - 1:

@@ -38,7 +38,7 @@ def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int, evict_fir
 
     start, stride = first * variant.tile_bytes, step * variant.tile_bytes
     body = nbytes & -VECTOR if aligned(addresses) else 0
-    reduce_vectors(variant, start + ptx.thread_index() * VECTOR, body, stride, evict_first)
+    reduce_vectors(variant, start + ptx.reread_thread() * VECTOR, body, stride, evict_first)
     if body < nbytes:
         reduce_elements(variant, body + start, nbytes, stride, evict_first)
 
@@ -47,7 +47,7 @@ def reduce_tiles(variant: Variant, nbytes: int, first: int, step: int, evict_fir
 def staged(variant: Variant, stage: int, source: int) -> int:
     """A thread stages only its own vectors, so the pipeline needs no barrier."""
     tile = stage * variant.sources + source
-    return STAGING + tile * variant.tile_bytes + ptx.thread_index() * VECTOR
+    return STAGING + tile * variant.tile_bytes + ptx.reread_thread() * VECTOR
 
 
 @device
@@ -85,8 +85,8 @@ def reduce_vectors(variant: Variant, offset: int, end: int, stride: int, evict_f
 def first_element(variant: Variant) -> int:
     """A warp covers the bytes that it would with vectors. Warps drift apart, and if two shared a
     line, each would fetch it from memory."""
-    place = ptx.thread_index() & (WARP - 1)
-    return (ptx.thread_index() - place) * VECTOR + place * variant.itemsize
+    place = ptx.reread_thread() & (WARP - 1)
+    return (ptx.reread_thread() - place) * VECTOR + place * variant.itemsize
 
 
 @device

@@ -23,18 +23,18 @@ CREDIT = WORD
 
 @device
 def load_origin(call: Call) -> int:
-    return ptx.load(call.state + LANE_ORIGINS + ptx.block_index() * WORD, "relaxed", "cta")
+    return ptx.load(call.state + LANE_ORIGINS + ptx.reread_block() * WORD, "relaxed", "cta")
 
 
 @device
 def store_origin(call: Call, origin: int) -> None:
-    if ptx.thread_index() == 0:
-        ptx.store(call.state + LANE_ORIGINS + ptx.block_index() * WORD, origin, "relaxed", "cta")
+    if ptx.reread_thread() == 0:
+        ptx.store(call.state + LANE_ORIGINS + ptx.reread_block() * WORD, origin, "relaxed", "cta")
 
 
 @device
 def slot_address(variant: Variant, call: RingCall, sender: int, receiver: int, slot: int) -> int:
-    ring = ptx.block_index() * (variant.world - 1) + (sender - 1 if sender > receiver else sender)
+    ring = ptx.reread_block() * (variant.world - 1) + (sender - 1 if sender > receiver else sender)
     index = ring * RING_SLOTS + (slot & (RING_SLOTS - 1))
     return workspace_of(call, receiver) + RINGS + index * call.slot_bytes
 
@@ -42,7 +42,7 @@ def slot_address(variant: Variant, call: RingCall, sender: int, receiver: int, s
 @device
 def counters(call: Call, writer: int, reader: int) -> int:
     """The writer's sequence for its ring to the reader, and then its credit for the ring back."""
-    return workspace_of(call, reader) + COUNTERS + ptx.block_index() * LINE + writer * VECTOR
+    return workspace_of(call, reader) + COUNTERS + ptx.reread_block() * LINE + writer * VECTOR
 
 
 @device
@@ -54,7 +54,7 @@ def is_peer(variant: Variant, call: Call, rank: int) -> bool:
 def wait_for_credit(variant: Variant, call: Call, origin: int, slot: int) -> bool:
     """Until our receivers have emptied this slot. All are empty once the headers have matched."""
     # The block's last threads do this while its first, in another warp, wait for slots.
-    peer = variant.threads - 1 - ptx.thread_index()
+    peer = variant.threads - 1 - ptx.reread_thread()
     if slot < RING_SLOTS or not (is_peer(variant, call, peer) and receives(variant, call, peer)):
         return True
     credit = counters(call, peer, call.rank) + CREDIT
@@ -64,7 +64,7 @@ def wait_for_credit(variant: Variant, call: Call, origin: int, slot: int) -> boo
 @device
 def wait_for_slot(variant: Variant, call: Call, origin: int, slot: int) -> bool:
     """Until our senders have published this slot."""
-    peer = ptx.thread_index()
+    peer = ptx.reread_thread()
     if not (is_peer(variant, call, peer) and receives(variant, call, call.rank)):
         return True
     sequence = counters(call, peer, call.rank) + SEQUENCE
@@ -74,7 +74,7 @@ def wait_for_slot(variant: Variant, call: Call, origin: int, slot: int) -> bool:
 @device
 def publish(variant: Variant, call: Call, origin: int, filled: int, emptied: int) -> None:
     """Tell each peer how many slots the block had filled and emptied at its last barrier."""
-    peer = ptx.thread_index()
+    peer = ptx.reread_thread()
     if is_peer(variant, call, peer):
         # A release is slow, so one serves both counters.
         both = origin + filled, origin + emptied

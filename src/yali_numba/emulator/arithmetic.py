@@ -50,6 +50,10 @@ def reduce(variant: Variant, vectors: list[tuple[int, int]]) -> tuple[int, int]:
     return narrow(variant, total)
 
 
+def add_vectors(variant: Variant, left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+    return reduce(variant, [left, right])
+
+
 def finish(variant: Variant, total: Any) -> bytes:
     """Divide for avg, toward zero for integers, and round once."""
     if variant.op == "avg":

@@ -28,6 +28,7 @@ class Primitives:
     combine = staticmethod(arithmetic.combine)
     narrow = staticmethod(arithmetic.narrow)
     reduce = staticmethod(arithmetic.reduce)
+    add_vectors = staticmethod(arithmetic.add_vectors)
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -46,14 +47,11 @@ class Primitives:
     def run_fallback(self, variant: Variant, call: Call, number: int) -> Any:
         return self.body_of(variant.fallback)(variant, call, number)
 
-    def thread_index(self) -> int:
+    def reread_thread(self) -> int:
         return self._scheduler.thread.index
 
-    def block_index(self) -> int:
+    def reread_block(self) -> int:
         return self._scheduler.thread.block.index
-
-    def block_count(self) -> int:
-        return self._scheduler.thread.block.grid.blocks
 
     def reread(self, call: Call) -> Call:
         return call
@@ -103,6 +101,10 @@ class Primitives:
     def store_pair(self, address: int, pair: Pair, order: str, scope: str) -> None:
         self.store(address, pair[0], order, scope)
         self.store(address + WORD, pair[1], order, scope)
+
+    def store_pair_if(self, wanted: bool, address: int, pair: Pair, order: str, scope: str) -> None:
+        if wanted:
+            self.store_pair(address, pair, order, scope)
 
     def load_vector(self, address: int) -> Pair:
         self._scheduler.step()

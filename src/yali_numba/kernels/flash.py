@@ -31,23 +31,23 @@ TILES_FOR_A_HEAD = 2048
 @cuda.jit
 def flash(variant: Variant, call: RingCall) -> None:
     number = begin_call(variant, call)
-    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     # The entry barrier: every rank's send is ready, and its recv is ours to write.
     ok = ptx.syncthreads_and(header.agreed)
     admit_next_call(variant, call)
     if ok:
         # All ranks read the same headers, so all take the same path.
-        no_peer = ptx.thread_index() >= variant.world
+        no_peer = cuda.threadIdx.x >= variant.world
         if ptx.syncthreads_and(no_peer or (header.send != 0 and header.recv != 0)):
             ok = reduce_directly(variant, call, number, header)
         else:
             ok = ptx.run_fallback(variant, call, number)
-    end_call(variant, call, number, ok, ptx.block_count())
+    end_call(variant, call, number, ok, cuda.gridDim.x)
 
 
 @device
 def reduce_directly(variant: Variant, call: RingCall, number: int, header: Header) -> bool:
-    rank = ptx.thread_index()
+    rank = cuda.threadIdx.x
     one_shot = False
     if variant.is_allreduce and call.nbytes <= variant.one_shot_limit:
         one_shot = ptx.syncthreads_and(rank >= variant.world or header.send != header.recv)
@@ -65,10 +65,10 @@ def reduce_directly(variant: Variant, call: RingCall, number: int, header: Heade
     cuda.syncthreads()
 
     evict_first = call.nbytes > CACHED_BYTES
-    if head > 0 and ptx.block_index() == 0:
+    if head > 0 and cuda.blockIdx.x == 0:
         # The head lies just before the addresses that were stored.
         reduce_elements(variant, -head, 0, variant.tile_bytes, evict_first=False)
-    reduce_tiles(variant, share.nbytes - head, ptx.block_index(), ptx.block_count(), evict_first)
+    reduce_tiles(variant, share.nbytes - head, cuda.blockIdx.x, cuda.gridDim.x, evict_first)
 
     # Nobody gives its arrays back to the caller while a peer still reads or writes them.
     return exit_barrier(variant, call, number, delivers(variant, one_shot))

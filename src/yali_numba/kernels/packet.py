@@ -32,16 +32,16 @@ TAG_BIT = 1 << 30
 
 @cuda.jit
 def packet(variant: Variant, call: Call) -> None:
-    workers = ptx.block_count() - 1
-    first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
-    works = ptx.block_index() < workers and first < call.nbytes
+    workers = cuda.gridDim.x - 1
+    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
+    works = cuda.blockIdx.x < workers and first < call.nbytes
     ptx.wait_for_last_kernel(variant)
     vectors = ptx.for_each_rank(variant, repeat, (0, 0))
     if works:  # Before the call's number is read, so that the two loads overlap.
         vectors = read_shares(variant, call, first, True)
     number = call_number(call)
     ok = number != NO_CALL
-    if ptx.block_index() == workers:
+    if cuda.blockIdx.x == workers:
         # One extra block swaps headers, so that the data does not wait for them.
         ok = meet_peer(variant, call, number, True).agreed
     else:
@@ -73,11 +73,11 @@ def swap_packets(
 @device
 def run_packet(variant: Variant, call: Call, number: int) -> bool:
     """For a kernel that has swapped headers itself, and falls back on this one."""
-    first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
+    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
     if first >= call.nbytes:
         return True
     vectors = read_shares(variant, call, first, True)
-    return swap_packets(variant, call, number, first, ptx.block_count(), vectors)
+    return swap_packets(variant, call, number, first, cuda.gridDim.x, vectors)
 
 
 @device

@@ -42,16 +42,16 @@ def push2(variant: Variant, call: Call) -> None:
 
 @device
 def push_call(variant: Variant, call: Call, one_shot: bool) -> None:
-    workers = ptx.block_count() - 1
-    first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
-    works = ptx.block_index() < workers and first < span(call, one_shot)
+    workers = cuda.gridDim.x - 1
+    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
+    works = cuda.blockIdx.x < workers and first < span(call, one_shot)
     ptx.wait_for_last_kernel(variant)
     vectors = ptx.for_each_rank(variant, repeat, (0, 0))
     if works:  # Before the call's number is read, so that the two loads overlap.
         vectors = read_shares(variant, call, first, one_shot)
     number = call_number(call)
     ok = number != NO_CALL
-    if ptx.block_index() == workers:
+    if cuda.blockIdx.x == workers:
         # One extra block swaps headers, so that the data does not wait for them. If they differ,
         # it fails the call and overwrites whatever the others have made of the peers' data.
         ok = meet_peer(variant, call, number, True).agreed
@@ -119,11 +119,11 @@ def exchange(
 @device
 def run_with_all_blocks(variant: Variant, call: Call, number: int, one_shot: bool) -> bool:
     """For a kernel that has swapped headers itself, and falls back on one of these."""
-    first = ptx.block_index() * variant.tile_bytes + ptx.thread_index() * VECTOR
+    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
     if first >= span(call, one_shot):
         return True
     vectors = read_shares(variant, call, first, one_shot)
-    return exchange(variant, call, number, first, ptx.block_count(), vectors, one_shot)
+    return exchange(variant, call, number, first, cuda.gridDim.x, vectors, one_shot)
 
 
 @device

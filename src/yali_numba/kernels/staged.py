@@ -28,19 +28,19 @@ from ..protocol.variant import Variant
 def staged(variant: Variant, call: RingCall) -> None:
     number = begin_call(variant, call)
     # No slot is written until every peer is in this call: the last may still have been reading it.
-    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     ok = ptx.syncthreads_and(header.agreed)
     admit_next_call(variant, call)
     if ok:
         ok = run_rounds(variant, call, number)
-    end_call(variant, call, number, ok, ptx.block_count())
+    end_call(variant, call, number, ok, cuda.gridDim.x)
 
 
 @device
 def run_rounds(variant: Variant, call: RingCall, number: int) -> bool:
     """This block's part of the call. Every rank must have entered it."""
-    start, stride = ptx.block_index() * call.slot_bytes, call.ring_lanes * call.slot_bytes
-    if ptx.block_index() >= call.ring_lanes:
+    start, stride = cuda.blockIdx.x * call.slot_bytes, call.ring_lanes * call.slot_bytes
+    if cuda.blockIdx.x >= call.ring_lanes:
         return True
     barriers = load_origin(call)
     while start < call.share_bytes:
@@ -91,14 +91,14 @@ def piece_at(variant: Variant, call: RingCall, owner: int, start: int) -> Share:
 @device
 def slot_for(variant: Variant, call: RingCall, owner: int, rank: int) -> int:
     """In the rank's workspace: its input to the owner's piece or, if it owns that, the result."""
-    index = ptx.block_index() * variant.world + owner
+    index = ptx.reread_block() * variant.world + owner
     return workspace_of(call, rank) + RINGS + index * call.slot_bytes
 
 
 @device
 def set_round(variant: Variant, call: RingCall, start: int) -> None:
     """Thread r says what this round moves to and from rank r."""
-    rank, us = ptx.thread_index(), call.rank
+    rank, us = ptx.reread_thread(), call.rank
     if rank >= variant.world:
         return
     piece = piece_at(variant, call, rank, start)

@@ -13,19 +13,11 @@ from ..device import ptx
 from ..device.barrier import meet_peer
 from ..device.copy import copy_all
 from ..device.lifecycle import admit_next_call, begin_call, end_call_with
-from ..device.norm import (
-    Batch,
-    add_residual,
-    add_squares,
-    first_offset,
-    is_aligned,
-    normalise,
-    poison_rows,
-    read_batch,
-)
+from ..device.norm import add_residual, add_squares, normalise, poison_rows, write_residual
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_target
 from ..device.ring import load_origin, store_origin
+from ..device.rows import first_offset, in_row, is_aligned, position, read_batch
 from ..protocol.call import RingNormCall
 from ..protocol.layout import COPIES_IN
 from ..protocol.variant import Variant
@@ -36,29 +28,29 @@ from .staged import lane_barrier, piece_at, set_round, slot_for
 def staged_norm(variant: Variant, call: RingNormCall) -> None:
     number = begin_call(variant, call)
     if variant.world == 1:
-        row = ptx.block_index()
+        row = cuda.blockIdx.x
         while row < call.tokens:
             finish_row(variant, ptx.reread(call), row, call.send + row * call.row_bytes)
-            row += ptx.block_count()
+            row += cuda.gridDim.x
         return
     # No slot is written until every peer is in this call: the last may still have been reading it.
-    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     ok = ptx.syncthreads_and(header.agreed)
     admit_next_call(variant, call)
     if ok:
         ok = run_norm_rounds(variant, call)
-    end_call_with(variant, call, number, ok, ptx.block_count(), poison_rows)
+    end_call_with(variant, call, number, ok, cuda.gridDim.x, poison_rows)
 
 
 @device
-def run_norm_rounds(variant: Variant, call: RingNormCall) -> bool:
-    barriers, first = load_origin(call), ptx.block_index() * call.slot_rows
-    while first < call.share_rows:
-        call, start = ptx.reread(call), first * call.row_bytes
+def run_norm_rounds(variant: Variant, given: RingNormCall) -> bool:
+    barriers, first = load_origin(given), cuda.blockIdx.x * given.slot_rows
+    while first < given.share_rows:
+        call, start = ptx.reread(given), first * given.row_bytes
         set_round(variant, call, start)
-        if ptx.thread_index() < variant.world:  # The sums go to our own slot, and nowhere else.
+        if cuda.threadIdx.x < variant.world:  # The sums go to our own slot, and nowhere else.
             ours = slot_for(variant, call, call.rank, call.rank)
-            set_target(ptx.thread_index(), ours if ptx.thread_index() == 0 else 0)
+            set_target(cuda.threadIdx.x, ours if cuda.threadIdx.x == 0 else 0)
         # Every thread needs the addresses that the first few have just stored.
         cuda.syncthreads()
         copy_all(variant, COPIES_IN, min(call.slot_bytes, call.share_bytes - start))
@@ -70,17 +62,18 @@ def run_norm_rounds(variant: Variant, call: RingNormCall) -> bool:
         # The peers' sums are in place, and they have read this round's inputs.
         if not lane_barrier(variant, call, barriers + 1):
             return False
-        finish_round(variant, call, first)
+        finish_round(variant, given, first)
         barriers, first = barriers + 2, first + call.ring_lanes * call.slot_rows
-    store_origin(call, barriers)
+    store_origin(ptx.reread(given), barriers)
     return True
 
 
 @device
-def finish_round(variant: Variant, call: RingNormCall, first: int) -> None:
+def finish_round(variant: Variant, given: RingNormCall, first: int) -> None:
     """The rows from `first` of every share. Each rank starts with its own, to spread the reads."""
     turn = 0
     while turn < variant.world:
+        call = ptx.reread(given)
         owner = (call.rank + turn) % variant.world
         row, sums = owner * call.share_rows + first, slot_for(variant, call, owner, owner)
         end = min(row + call.slot_rows, (owner + 1) * call.share_rows, call.tokens)
@@ -102,25 +95,14 @@ def finish_row(variant: Variant, call: RingNormCall, row: int, sums: int) -> Non
 @device
 def add_and_normalise(variant: Variant, call: RingNormCall, row: int, sums: int) -> None:
     offset = first_offset()
-    while offset < call.row_bytes:
-        reduced = read_batch(variant, call, sums, offset)
-        residuals = read_batch(variant, call, call.residual + row * call.row_bytes, offset)
-        ptx.for_each_in_batch(variant, add_vector, call, row, offset, reduced, residuals)
+    while True:
+        reduced = read_batch(variant, call, sums + offset, offset)
+        residuals = read_batch(variant, call, call.residual + position(call, row, offset), offset)
+        residuals = ptx.for_each_in_batch(variant, add_residual, reduced, residuals)
+        ptx.for_each_in_batch(variant, add_squares, offset, residuals)
+        if not in_row(call, offset + variant.batch_bytes):
+            break
+        write_residual(variant, call, row, offset, residuals)
         offset = ptx.opaque(offset + variant.batch_bytes)
-    normalise(variant, call, row, True)
-
-
-@device
-def add_vector(
-    variant: Variant,
-    index: int,
-    call: RingNormCall,
-    row: int,
-    offset: int,
-    reduced: Batch,
-    residuals: Batch,
-) -> None:
-    offset += index * variant.tile_bytes
-    if offset < call.row_bytes:
-        residual = add_residual(variant, call, row, offset, reduced[index], residuals[index])
-        add_squares(variant, offset, residual)
+    weights = read_batch(variant, call, call.weight + offset, offset)
+    normalise(variant, ptx.reread(call), row, offset, residuals, weights)

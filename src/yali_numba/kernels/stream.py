@@ -42,12 +42,12 @@ class Schedule(NamedTuple):
 def stream(variant: Variant, call: RingCall) -> None:
     number = begin_call(variant, call)
     # No slot is written until its receiver is in this call: the last may have had another plan.
-    header = meet_peer(variant, call, number, ptx.block_index() == 0)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     ok = ptx.syncthreads_and(header.agreed)
     admit_next_call(variant, call)
     if ok:
         ok = run_lane(variant, call, number)
-    end_call(variant, call, number, ok, ptx.block_count())
+    end_call(variant, call, number, ok, cuda.gridDim.x)
 
 
 @device
@@ -89,9 +89,9 @@ def make_schedule(variant: Variant, call: RingCall) -> Schedule:
     two_hops = delivers(variant, one_shot) and not variant.is_allgather
     piece_bytes = call.slot_bytes >> 1 if two_hops else call.slot_bytes
     # Rank 0's share is the longest, and all ranks take as many steps as it needs.
-    left = share_of(variant, call, 0, one_shot).nbytes - ptx.block_index() * piece_bytes
+    left = share_of(variant, call, 0, one_shot).nbytes - cuda.blockIdx.x * piece_bytes
     slots = 0
-    if left > 0 and ptx.block_index() < call.ring_lanes:
+    if left > 0 and cuda.blockIdx.x < call.ring_lanes:
         slots = (left - 1) // (call.ring_lanes * piece_bytes) + (2 if two_hops else 1)
     reduce_lag = 0 if variant.is_allgather else 1
     return Schedule(one_shot, piece_bytes, call.slot_bytes - piece_bytes, reduce_lag, slots)
@@ -101,7 +101,7 @@ def make_schedule(variant: Variant, call: RingCall) -> Schedule:
 def piece_of(variant: Variant, call: RingCall, schedule: Schedule, owner: int, index: int) -> Share:
     """One of this lane's pieces of a share. It is empty before the first and after the last."""
     share = share_of(variant, call, owner, schedule.one_shot)
-    start = (index * call.ring_lanes + ptx.block_index()) * schedule.piece_bytes
+    start = (index * call.ring_lanes + ptx.reread_block()) * schedule.piece_bytes
     nbytes = max(0, min(schedule.piece_bytes, share.nbytes - start)) if index >= 0 else 0
     return Share(share.send_offset + start, share.recv_offset + start, nbytes)
 
@@ -129,7 +129,7 @@ def scatter_pieces(variant: Variant, call: RingCall, schedule: Schedule, step: i
 @device
 def set_addresses(variant: Variant, call: RingCall, schedule: Schedule, step: int) -> None:
     """Thread r says where rank r's part of our piece is, and where its copy of the result goes."""
-    rank = ptx.thread_index()
+    rank = ptx.reread_thread()
     if rank >= variant.world:
         return
     wanted = receives(variant, call, rank)

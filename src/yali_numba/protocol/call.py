@@ -43,7 +43,7 @@ class NormCall(Call):
     scale: int  # 0 for none, as for the next
     token_scales: int
     tokens: int
-    row_bytes: int  # of `send`
+    row_bytes: int  # of `send`; 0 if it has no rows
     eps: int  # the bits of a float32, as the next is
     weight_bias: int
     aligned: bool  # whether rows are all whole vectors; the kernel finds that out, and sets it

@@ -78,6 +78,9 @@ class KernelSpec:
         """It is assembled under this limit, so that grids can be planned before it is compiled."""
         return 128
 
+    def batch(self, world: int) -> int:
+        return 1
+
     def shared_bytes(self, variant: Variant) -> int:
         return 0
 
@@ -102,7 +105,14 @@ class KernelSpec:
         op = op if COLLECTIVES[collective].reduces else None
         fallback = fallback or DEFAULT_KERNEL if self.direct else None
         return Variant(
-            self.name, collective, dtype, op, world, self.threads(world), fallback
+            self.name,
+            collective,
+            dtype,
+            op,
+            world,
+            self.threads(world),
+            fallback,
+            self.batch(world),
         ).simplest()
 
 
@@ -262,26 +272,31 @@ class Norm(KernelSpec):
 
     collective = "allreduce_rmsnorm"
     steps: ClassVar = {
-        "add_residual": ("reduce", "add the residual"),
+        "add_squares": ("reduce", "sum the squares"),
         "normalise": ("reduce", "normalise a row"),
     }
 
     def runs(self, collective: CollectiveSpec, dtype: Dtype) -> bool:
         return collective.normalises and collective.takes(dtype)
 
+    def batch(self, world: int) -> int:
+        """A block moves a row of 4096 16-bit elements at once."""
+        return 8 * KiB // (self.threads(world) * VECTOR)
+
     def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
-        return {"tokens": message.tokens, "row_bytes": message.row_bytes, "aligned": False}
+        row_bytes = message.row_bytes if message.tokens else 0
+        return {"tokens": message.tokens, "row_bytes": row_bytes, "aligned": False}
 
 
 class PushNorm(Norm):
-    name, module, call_type = "push_norm", "yali_numba.kernels.push_norm", NormCall
+    name, call_type = "push_norm", NormCall
     header_blocks, optional = 1, True
     one_shot = True
     trace_bytes = 256
     steps: ClassVar = Norm.steps | {
-        "send_rows": ("copy", "read send"),
-        "put_one": Push.steps["put"],
-        "take_one": Push.steps["take_all"],
+        "read_batch": ("copy", "read send, the residual or the weight"),
+        "put_batch": Push.steps["put"],
+        "take_batch": Push.steps["take_all"],
     }
 
     def capacity(self, message: Message) -> int:
@@ -296,7 +311,11 @@ class PushNorm(Norm):
         return 256
 
     def registers(self, world: int) -> int:
-        return 80
+        return 80 if self.one_shot and world > 2 else 64
+
+    def batch(self, world: int) -> int:
+        """One shot holds a batch from every peer in registers."""
+        return 1 if self.one_shot and world > 4 else super().batch(world)
 
     def shared_bytes(self, variant: Variant) -> int:
         return NORM_SHARED_BYTES
@@ -324,7 +343,7 @@ class StagedNorm(Norm, Staged):
     name, body, call_type = "staged_norm", "", RingNormCall
 
     def registers(self, world: int) -> int:
-        return max(80, super().registers(world))
+        return 80 if world <= 4 else 128
 
     def shared_bytes(self, variant: Variant) -> int:
         return max(super().shared_bytes(variant), NORM_SHARED_BYTES)

@@ -19,6 +19,7 @@ class Variant:
     world: int
     threads: int
     fallback: str | None = None  # the kernel whose code it also holds
+    batch: int = 1  # how many vectors of a row a thread moves together
 
     def __str__(self) -> str:
         kernel = f"{self.kernel}-or-{self.fallback}" if self.fallback else self.kernel
@@ -75,11 +76,6 @@ class Variant:
     def tile_bytes(self) -> int:
         """What a block moves with one vector per thread."""
         return self.threads * VECTOR
-
-    @cached_property
-    def batch(self) -> int:
-        """How many vectors of a row a thread loads together: on a GPU, enough for 8 KiB a block."""
-        return 4 if self.threads == 128 else 2
 
     @cached_property
     def batch_bytes(self) -> int:

@@ -155,3 +155,18 @@ def reduce(builder: Any, of: VariantType, vectors: Any) -> Any:
     for other in others:
         total = _combine(builder, of, total, other)
     return _narrow(builder, of, total)
+
+
+@primitive(PAIR)
+def add_vectors(builder: Any, of: VariantType, left: Any, right: Any) -> Any:
+    """The sum of two vectors of floats, rounded once.
+
+    A packed instruction gives the bits of a sum in float32, which has over twice its precision.
+    """
+    name = {"float16": "f16x2", "bfloat16": "bf16x2"}.get(of.variant.dtype.name)
+    if name is None or (name == "bf16x2" and of.arch < 90):
+        total = _combine(builder, of, _widen(builder, of, left), _widen(builder, of, right))
+        return _narrow(builder, of, total)
+    text = "{ .reg .b32 a, b, c, d; mov.b64 {a, b}, $1; mov.b64 {c, d}, $2; "
+    text += f"add.rn.{name} a, a, c; add.rn.{name} b, b, d; mov.b64 $0, {{a, b}}; }}"
+    return [asm(builder, text, [I64], *pair, pure=True) for pair in zip(left, right, strict=True)]

@@ -111,14 +111,15 @@ def fold_columns(builder: Any, offset: Any, count: Any, op: str) -> Any:
     It combines the first half with the second, until one is left. Whole warps must call it.
     """
     step = partial(_step, builder, {"sum": "add.rn", "max": "max"}[op])
-    lane = asm(builder, "mov.u32 $0, %laneid;", [I32])
+    lane = builder.and_(asm(builder, "mov.u32 $0, %tid.x;", [I32], pure=True), I32(WARP - 1))
     address = builder.add(_shared(builder, offset), builder.mul(lane, I32(FLOAT)))
-    left = builder.sub(builder.trunc(count, I32), lane)
-    text = (
-        "{{ .reg .pred p; setp.gt.s32 p, $2, {0}; mov.b32 $0, 0; @p ld.shared.f32 $0, [$1+{1}]; }}"
-    )
-    loads = [text.format(column, column * FLOAT) for column in range(0, COLUMNS, WARP)]
-    value = _fold(step, [asm(builder, load, [F32], address, left) for load in loads])
+
+    def column(first: int) -> Any:
+        value = asm(builder, f"ld.shared.f32 $0, [$1+{first * FLOAT}];", [F32], address)
+        counts = builder.icmp_signed("<", builder.zext(builder.add(lane, I32(first)), I64), count)
+        return builder.select(counts, value, F32(0))
+
+    value = _fold(step, [column(first) for first in range(0, COLUMNS, WARP)])
     for distance in 16, 8, 4, 2, 1:
         shuffle = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
         value = step(value, asm(builder, shuffle, [F32], value))

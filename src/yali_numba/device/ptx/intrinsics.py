@@ -65,8 +65,9 @@ def _lower_attribute(context: Any, _builder: Any, of: VariantType, _value: Any, 
 def _as_named_tuple(call_type: Any) -> Any:
     """Numba has no dataclasses, and named tuples cannot inherit fields."""
     names = [field.name for field in fields(call_type)]
-    # Comparing a rank then takes one instruction and not two. It is still passed as a word.
-    narrow = {"rank": types.int32, "aligned": types.boolean}
+    # Comparing a rank, or multiplying by a row's length, then takes one instruction and not two or
+    # three. They are still passed as words.
+    narrow = {"rank": types.int32, "row_bytes": types.uint32, "aligned": types.boolean}
     kinds = [narrow.get(name, types.int64) for name in names]
     return types.NamedTuple(kinds, namedtuple(call_type.__name__, names))
 

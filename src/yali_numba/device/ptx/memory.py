@@ -37,6 +37,16 @@ def store_pair(builder: Any, address: Any, pair: Any, order: str, scope: str) ->
     asm(builder, f"st.{order}.{scope}.global.v2.u64 [$0], {{$1, $2}};", [], address, *pair)
 
 
+@primitive(types.void)
+def store_pair_if(
+    builder: Any, wanted: Any, address: Any, pair: Any, order: str, scope: str
+) -> None:
+    """Under an `if`, the operands would be worked out only after the branch, one after another."""
+    text = "{ .reg .pred p; setp.ne.u32 p, $3, 0; "
+    text += f"@p st.{order}.{scope}.global.v2.u64 [$0], {{$1, $2}}; }}"
+    asm(builder, text, [], address, *pair, builder.trunc(wanted, I32))
+
+
 # Plain accesses: something else must order them against other threads'.
 
 

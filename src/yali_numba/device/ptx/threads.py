@@ -1,4 +1,4 @@
-"""Threads, votes, time, and the overlap of one launch with the next."""
+"""Votes, time, the overlap of one launch with the next, and values that LLVM cannot see through."""
 
 from typing import Any
 
@@ -14,25 +14,22 @@ POLLS_PER_CHECK = 4096
 _FLAG = ir.IntType(1)  # A call has one field of this type.
 
 
-def _special_register(builder: Any, name: str) -> Any:
-    # Read anew at each use. Otherwise every address made from it is computed ahead of the outermost
-    # loop and held in registers, until they spill.
+def _reread_index(builder: Any, name: str) -> Any:
+    # A new value at each use. Otherwise every address made from it is worked out ahead of the
+    # outermost loop and held in registers, until they spill.
     return builder.zext(asm(builder, f"mov.u32 $0, %{name}.x;", [I32]), I64)
 
 
 @primitive(types.int64)
-def thread_index(builder: Any) -> Any:
-    return _special_register(builder, "tid")
+def reread_thread(builder: Any) -> Any:
+    """`cuda.threadIdx.x`, for code inside long loops."""
+    return _reread_index(builder, "tid")
 
 
 @primitive(types.int64)
-def block_index(builder: Any) -> Any:
-    return _special_register(builder, "ctaid")
-
-
-@primitive(types.int64)
-def block_count(builder: Any) -> Any:
-    return _special_register(builder, "nctaid")
+def reread_block(builder: Any) -> Any:
+    """The same for `cuda.blockIdx.x`."""
+    return _reread_index(builder, "ctaid")
 
 
 @primitive(lambda call_type: call_type)

@@ -15,7 +15,7 @@ from ..loader import DEVICE, shipped_code
 from .access import short_path
 
 _WEAKER = {"release": "relaxed", "acquire": "relaxed", "sys": "gpu", "gpu": "cta"}
-_SIGNALS = ("ptx.store", "ptx.store_pair", "ptx.add")
+_SIGNALS = ("ptx.store", "ptx.store_pair", "ptx.store_pair_if", "ptx.add")
 _NEEDED = ("ptx.commit_copies", "ptx.wait_for_copies", "ptx.wait_for_last_kernel")
 # What a wait gives when all is well, by its return type.
 _SUCCESS = {"None": "None", "bool": "True", "Header": "Header(True, 0, 0)"}

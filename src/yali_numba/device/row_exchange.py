@@ -1,0 +1,99 @@
+"""What push_norm and push2_norm share: which rows a block has, and sending them.
+
+A block has whole rows, since a norm needs all of one. It sends all of them before it waits for any.
+No more blocks are launched than there are rows. With none, one block finds a row of no bytes.
+"""
+
+from typing import Any
+
+from numba import cuda
+from numpy import int32
+
+from ..protocol.call import NormCall
+from ..protocol.layout import VECTOR
+from ..protocol.variant import Variant
+from . import ptx
+from .barrier import meet_peer
+from .lifecycle import admit_next_call, begin_call, call_number, end_call_with
+from .mail_batch import put_batch
+from .mailbox import Vectors, in_rank_order
+from .norm import poison_rows
+from .ptx import device
+from .rows import first_offset, in_row, is_aligned, position, read_batch
+from .vectors import Vector
+
+# All that mailboxes hold is within this. A mask with it tells the compiler that 32 bits will do.
+LOW_31_BITS = (1 << 31) - 1
+
+
+@device
+def run_call(variant: Variant, call: NormCall, exchange: Any) -> None:
+    """`exchange` does a block's part, and gives the call's number and whether all went well."""
+    if cuda.blockIdx.x == workers():
+        # One extra block swaps headers, so that the data does not wait for them. If they differ,
+        # it fails the call and overwrites whatever the others have made of the peers' data.
+        number = begin_call(variant, call)
+        ok = meet_peer(variant, call, number, True).agreed
+    elif is_aligned(call):
+        number, ok = exchange(variant, ptx.with_aligned(call, True))
+    else:
+        number, ok = exchange(variant, ptx.with_aligned(call, False))
+    end_call_with(variant, call, number, ok, workers(), poison_rows)
+
+
+@device
+def workers() -> int:
+    return cuda.gridDim.x - 1
+
+
+@device
+def has_row(call: NormCall, row: int) -> bool:
+    return bool(int32(row) < int32(call.tokens))
+
+
+@device
+def next_row(row: int) -> int:
+    return (row + workers()) & LOW_31_BITS
+
+
+@device
+def next_in_block(call: NormCall, row: int, offset: int, step: int) -> tuple[int, int]:
+    """This thread's next row and offset, `step` bytes on."""
+    return (row, offset + step) if in_row(call, offset + step) else (next_row(row), first_offset())
+
+
+@device
+def padded_position(call: NormCall, row: int, offset: int) -> int:
+    """In the mailboxes, rows are whole vectors."""
+    row_bytes = call.row_bytes if call.aligned else (call.row_bytes + VECTOR - 1) & -VECTOR
+    return (row * row_bytes + offset) & LOW_31_BITS
+
+
+@device
+def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
+    """Begin the call, and give its number. `mail_for` says how a vector travels."""
+    row, offset = cuda.blockIdx.x, first_offset()
+    ptx.wait_for_last_kernel(variant)
+    # Before the number is read, so that the loads overlap.
+    batch = read_batch(variant, call, call.send + position(call, row, offset), offset)
+    number = call_number(call)
+    # Safe this early: the next launch also waits for the block that swaps headers.
+    admit_next_call(variant, call)
+    while True:
+        # The next batch is on its way while this one is sent. Past a row's end, nothing is read.
+        row_ahead, offset_ahead = next_in_block(call, row, offset, variant.batch_bytes)
+        more = has_row(call, row_ahead)
+        address = call.send + position(call, row_ahead, offset_ahead)
+        ahead = read_batch(variant, call, address, offset_ahead if more else call.row_bytes)
+        mail = ptx.for_each_in_batch(variant, mail_for, ptx.reread(call), number, row, offset)
+        put_batch(variant, call, mail, batch)
+        if not more:
+            return number
+        row, offset, batch = row_ahead, offset_ahead, ahead
+
+
+@device
+def sum_of(variant: Variant, call: NormCall, theirs: Vectors, ours: Vector) -> Vector:
+    if variant.world == 2:  # Two give the same sum in either order.
+        return ptx.add_vectors(variant, theirs[0], ours)
+    return ptx.reduce(variant, ptx.for_each_rank(variant, in_rank_order, call, theirs, ours))

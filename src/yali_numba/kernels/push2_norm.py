@@ -1,0 +1,134 @@
+"""push2_norm: push_norm in two shots, as push2 is to push.
+
+The message is dealt to the ranks in chunks, and a chunk's owner puts its sum in the second half of
+every mailbox. Chunks are shorter than a row, so that even one token spreads over all the links.
+"""
+
+from numba import cuda
+
+from ..device import ptx
+from ..device.lifecycle import NO_CALL
+from ..device.mail_batch import Mail, take_batch
+from ..device.mailbox import empty_all, place_of, put_all, take_all
+from ..device.norm import add_squares, normalise, write_residual
+from ..device.ptx import device
+from ..device.row_exchange import (
+    has_row,
+    next_in_block,
+    next_row,
+    padded_position,
+    run_call,
+    send_rows,
+    sum_of,
+)
+from ..device.rows import (
+    Batch,
+    first_offset,
+    in_row,
+    position,
+    read_batch,
+    read_in_row,
+    write_in_row,
+)
+from ..device.vectors import Vector
+from ..protocol.call import NormCall
+from ..protocol.variant import Variant
+
+
+@cuda.jit
+def push2_norm(variant: Variant, call: NormCall) -> None:
+    run_call(variant, call, exchange_in_two_shots)
+
+
+@device
+def exchange_in_two_shots(variant: Variant, call: NormCall) -> tuple[int, bool]:
+    number = send_rows(variant, call, mail_to_owner)
+    ok = number != NO_CALL and reduce_own_chunks(variant, call, number)
+    return number, receive_rows(variant, call, number if ok else NO_CALL)
+
+
+@device
+def route(variant: Variant, call: NormCall, number: int, row: int, offset: int) -> tuple[int, int]:
+    """Which rank sums a vector, and its place in the mailboxes."""
+    chunk, within = divmod(padded_position(call, row, offset), variant.chunk_bytes)
+    turn, owner = divmod(chunk, variant.world)
+    return owner, place_of(number, turn * variant.chunk_bytes + within)
+
+
+@device
+def mail_to_owner(
+    variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
+) -> Mail:
+    offset += index * variant.tile_bytes
+    owner, place = route(variant, call, number, row, offset)
+    peers = 1 if in_row(call, offset) & (owner != call.rank) & (number != NO_CALL) else 0
+    return Mail(place, owner - (owner > call.rank), peers)
+
+
+@device
+def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
+    """Between the shots. These sums are added to the residual now, to keep them nowhere."""
+    row, offset = cuda.blockIdx.x, first_offset()
+    while has_row(call, row) and in_row(call, offset):
+        call = ptx.reread(call)
+        owner, place = route(variant, call, number, row, offset)
+        if owner == call.rank:
+            at = position(call, row, offset)
+            ours = read_in_row(variant, 0, call, call.send + at, offset)
+            theirs, ok = take_all(variant, call, place)
+            if not ok:
+                return False
+            total = sum_of(variant, call, theirs, ours)
+            put_all(variant, call, place + (variant.mailbox_bytes >> 1), total)
+            residual = read_in_row(variant, 0, call, call.residual + at, offset)
+            empty_all(variant, call, place)
+            residual = ptx.add_vectors(variant, total, residual)
+            write_in_row(variant, 0, call, call.new_residual + at, offset, (residual,))
+        row, offset = next_in_block(call, row, offset, variant.tile_bytes)
+    return True
+
+
+@device
+def mail_from_owner(
+    variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
+) -> Mail:
+    place, owner, peers = mail_to_owner(variant, index, call, number, row, offset)
+    return Mail(place + (variant.mailbox_bytes >> 1), owner, peers)
+
+
+@device
+def read_residual(
+    variant: Variant, index: int, call: NormCall, row: int, offset: int, mail: Batch
+) -> Vector:
+    """That of one of our own chunks has its sum already."""
+    array = call.residual if mail[index].peers > 0 else call.new_residual
+    return read_in_row(variant, index, call, array + position(call, row, offset), offset)
+
+
+@device
+def add_mail(variant: Variant, index: int, mail: Batch, sums: Batch, residuals: Batch) -> Vector:
+    vector: Vector = residuals[index]
+    return ptx.add_vectors(variant, sums[index][0], vector) if mail[index].peers > 0 else vector
+
+
+@device
+def receive_rows(variant: Variant, call: NormCall, number: int) -> bool:
+    row = cuda.blockIdx.x
+    while has_row(call, row):
+        offset = first_offset()
+        while True:
+            call = ptx.reread(call)
+            mail = ptx.for_each_in_batch(variant, mail_from_owner, call, number, row, offset)
+            residuals = ptx.for_each_in_batch(variant, read_residual, call, row, offset, mail)
+            weights = read_batch(variant, call, call.weight + offset, offset)
+            sums, ok = take_batch(variant, call, mail)
+            number = number if ok else NO_CALL  # A thread that has failed waits for no more.
+            residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)
+            ptx.for_each_in_batch(variant, add_squares, offset, residuals)
+            if not in_row(call, offset + variant.batch_bytes):
+                break
+            write_residual(variant, call, row, offset, residuals)
+            offset += variant.batch_bytes
+        normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+        row = next_row(row)
+    return number != NO_CALL
