@@ -125,7 +125,7 @@ def test_the_fused_call_is_held_against_its_peers_and_the_calls_that_it_replaces
     page.write_text("<!-- in brief --><!-- benchmark: fused unfused -->\n<!-- /benchmark -->\n")
     render(tmp_path, page)
     assert "| 8 | yali_numba | **3.00** |" in page.read_text()
-    assert "take 0.19 to 0.75 times as long" in page.read_text()
+    assert "takes 0.19 to 0.75 times as long" in page.read_text()
 
 
 def test_a_fused_call_is_timed_in_graphs_with_a_comm_per_rank(tiny):
