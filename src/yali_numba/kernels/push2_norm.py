@@ -44,7 +44,10 @@ def push2_norm(variant: Variant, call: NormCall) -> None:
 def exchange_in_two_shots(variant: Variant, call: NormCall) -> tuple[int, bool]:
     number = send_rows(variant, call, mail_to_owner)
     ok = number != NO_CALL and reduce_own_chunks(variant, call, number)
-    return number, receive_rows(variant, call, number if ok else NO_CALL)
+    # Not among the arguments: from 3.12, Python would copy a function's last call into both arms.
+    # A thread that has failed would then wait at other barriers than the rest of its block.
+    awaited = number if ok else NO_CALL
+    return number, receive_rows(variant, call, awaited)
 
 
 @device
