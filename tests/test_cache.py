@@ -84,6 +84,14 @@ def test_an_edit_to_any_source_makes_entries_stale(builds, tmp_path, monkeypatch
     assert len(builds) == 2
 
 
+def test_another_python_has_entries_of_its_own(builds, monkeypatch):
+    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    cache.cubin_for(VARIANT, 90)
+    monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-399")
+    cache.cubin_for(VARIANT, 90)
+    assert len(builds) == 2
+
+
 @pytest.mark.slow
 def test_eight_processes_share_one_empty_cache(tmp_path):
     script = """

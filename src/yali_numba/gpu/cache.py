@@ -45,6 +45,7 @@ def _source_digest(kernel_source: Path) -> str:
     digest = hashlib.sha256(kernel_source.read_bytes())
     for path in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
         digest.update(path.name.encode() + b"\0" + path.read_bytes() + b"\0")
+    digest.update(f"{sys.implementation.cache_tag}\0".encode())  # Numba compiles from bytecode.
     for name in _COMPILERS:
         with suppress(metadata.PackageNotFoundError):
             digest.update(f"{name} {metadata.version(name)}\0".encode())
