@@ -13,6 +13,7 @@ from ..errors import YaliError
 from .base import Group, Note, is_local, together
 
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 
 
 class Pages:
@@ -43,6 +44,14 @@ def _map_over(address: int, nbytes: int, descriptor: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def create_memfd(name: str) -> int:
+    """By the C library, since some Pythons, such as conda-forge's, lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def share_pages(group: Group, step: str, nbytes: int) -> Pages:
     """Collective: the same pages on every rank."""
     if is_local(group):
@@ -51,7 +60,7 @@ def share_pages(group: Group, step: str, nbytes: int) -> Pages:
     def create() -> tuple[int, ...]:
         if group.places != (0,):
             return ()
-        descriptor = os.memfd_create("yali", os.MFD_CLOEXEC)
+        descriptor = create_memfd("yali")
         undo.callback(os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
         return (descriptor,)

@@ -15,6 +15,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from yali_numba.gpu import cache, device, modules, shared
+from yali_numba.group.pages import create_memfd
 from yali_numba.protocol.kernels import KERNELS
 
 from .hardware import Kernel, Mapping
@@ -317,7 +318,7 @@ class Driver:
 
     def _file(self, gpu, nbytes):
         """Fresh memory is not zero, at least where flags would be."""
-        descriptor = os.memfd_create(f"gpu{gpu}.")
+        descriptor = create_memfd(f"gpu{gpu}.")
         os.ftruncate(descriptor, nbytes)
         os.write(descriptor, b"\x7f" * min(nbytes, 1 << 16))
         return descriptor
