@@ -34,8 +34,9 @@ def test_it_assembles_with_no_fused_or_approximate_step(kernel, dtype, world, ar
     ptx = compiler.compile_ptx(variant, arch)
     log = compiler.assemble(ptx, variant, arch).log
 
-    # Before sm_90, the rounds may keep their counters on the stack.
-    spare = 16 if kernel == "staged_norm" and world > 1 and arch < 90 else 0
+    # Before sm_90, the rounds may keep their counters on the stack: two words, or from the bytecode
+    # of Python 3.12, three.
+    spare = 24 if kernel == "staged_norm" and world > 1 and arch < 90 else 0
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= spare, log
     assert not re.findall(r"\b(?:fma\.|mad\.rn|mul\.f32)|\.(?:approx|full|ftz|f64)\b|trap;", ptx)
     assert "sqrt.rn.f32" in ptx and "div.rn.f32" in ptx
