@@ -12,6 +12,8 @@ VLLM := 0.35.0
 
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Numba-CUDA has no build for macOS, where only the emulator runs.
 EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,11 @@ settings.load_profile("quick")
 for _name in [name for name in os.environ if name.startswith("YALI_")]:
     if _name != "YALI_CACHE_DIR":
         del os.environ[_name]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Otherwise every full collection walks all of torch and all the tests.
 
 
 def pytest_runtest_setup(item):
