@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -36,7 +37,8 @@ def test_it_assembles_with_no_fused_or_approximate_step(kernel, dtype, world, ar
 
     # Before sm_90, the rounds may keep their counters on the stack: two words, or from the bytecode
     # of Python 3.12, three.
-    spare = 24 if kernel == "staged_norm" and world > 1 and arch < 90 else 0
+    counters = 24 if sys.version_info >= (3, 12) else 16
+    spare = counters if kernel == "staged_norm" and world > 1 and arch < 90 else 0
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= spare, log
     assert not re.findall(r"\b(?:fma\.|mad\.rn|mul\.f32)|\.(?:approx|full|ftz|f64)\b|trap;", ptx)
     assert "sqrt.rn.f32" in ptx and "div.rn.f32" in ptx
