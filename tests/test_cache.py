@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from yali_numba import YaliError
 from yali_numba.gpu import cache, claims, compiler
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.variant import Variant
@@ -124,6 +125,7 @@ _FAKE_COMPILER = """
 import os, pathlib, sys, time, types
 
 def build(variant, arch):
+    assert "NUMBA_OPT" not in os.environ and not os.path.exists(".numba_config.yaml")
     notes = pathlib.Path({notes!r})
     (notes / f"{{arch}} {{os.getpid()}}").touch()
     deadline = time.monotonic() + 60
@@ -239,3 +241,30 @@ def test_a_home_folder_that_cannot_be_searched_only_costs_time(builds, tmp_path,
     finally:
         os.seteuid(user)
         home.chmod(0o700)
+
+
+@pytest.mark.parametrize("source", ["variable", "file", "program"])
+def test_numbas_settings_are_kept_from_the_compiler(load, tmp_path, source):
+    change = {
+        "variable": "os.environ['NUMBA_OPT'] = '0'",
+        "file": f"os.chdir({str(tmp_path)!r}); open('.numba_config.yaml', 'w').write('opt: 0')",
+        "program": "import numba; numba.config.OPT = 0",
+    }[source]
+    here = f"open({str(tmp_path / 'caller')!r}, 'w').write(str(os.getpid()))"
+    # One comes from a worker, and one is left for the caller to ask for.
+    compiled = load(1, 1, before=change, after=f"cache.cubin_for(variant, 1); {here}")
+    assert len(compiled) == 2
+    assert int((tmp_path / "caller").read_text()) not in {process for _, process in compiled}
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_numbas_variables_change_no_byte_of_a_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("YALI_CACHE_DIR", str(tmp_path / "plain"))
+    plain = cache.cubin_for(VARIANT, 90)
+    monkeypatch.setenv("YALI_CACHE_DIR", str(tmp_path / "changed"))
+    for name, value in {"OPT": "0", "ENABLE_CUDASIM": "1", "CUDA_DEBUGINFO": "1"}.items():
+        monkeypatch.setenv(f"NUMBA_{name}", value)
+    assert cache.cubin_for(VARIANT, 90) == plain
+    with pytest.raises(YaliError, match=r"cannot compile .* for sm_1: "):
+        cache.cubin_for(VARIANT, 1)

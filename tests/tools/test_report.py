@@ -3,7 +3,9 @@
 import importlib
 import json
 import os
+import signal
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
@@ -153,6 +155,21 @@ def test_a_driver_that_hangs_at_once_still_leaves_a_report(fake):
 def test_a_report_that_is_stopped_keeps_the_steps_that_had_ended(fake):
     ran, document, steps = fake("[ $1 = info ] || { echo $$ >> pids; kill $PPID; exec sleep 100; }")
     assert ran.returncode == 130 and not document["finished"] and list(steps) == ["info"]
+    assert_gone("pids")
+
+
+def test_a_signal_that_comes_as_a_child_starts_does_not_leave_it_running(fake, monkeypatch):
+    start = subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        child = start(*arguments, **options)
+        Path("pids").write_text(f"{child.pid}\n")
+        signal.raise_signal(signal.SIGTERM)
+        return child
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    ran, _, _ = fake("exec sleep 100")
+    assert ran.returncode == 130
     assert_gone("pids")
 
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from typing import IO, NamedTuple
 
+from ..util.signals import interrupts_put_off
 from .pipes import variables_for
 
 # With -P, a stray numpy.py in the current directory is not imported.
@@ -40,7 +41,8 @@ def _start(
 ) -> list["subprocess.Popen[bytes]"]:
     children = []
     # Our ends close, so that a rank which dies takes the last copy of its own with it.
-    with ExitStack() as ends:
+    # An interrupt must not come between a child's start and our knowing of it.
+    with ExitStack() as ends, interrupts_put_off():
         pairs = [[ends.enter_context(end).fileno() for end in Pipe()] for _ in commands[1:]]
         for rank, (arguments, log) in enumerate(zip(commands, logs, strict=True)):
             descriptors = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]

@@ -13,14 +13,18 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from ..errors import YaliError
 from ..protocol.kernels import KERNELS
 from ..protocol.variant import Variant
+from ..util.signals import interrupts_put_off
+from . import numba_settings
 from .claims import Claim
 
 _PACKAGE = Path(__file__).parent.parent
@@ -91,16 +95,41 @@ def cubin_for(variant: Variant, arch: int) -> bytes:
         return cubin
     with Claim(path) as claim:
         claim.wait()
-        return _build(variant, arch)
+        apart = numba_settings.are_changed()
+        return _build(variant, arch, _compile_apart if apart else _compile_here)
 
 
-def _build(variant: Variant, arch: int) -> bytes:
+def _compile_here(variant: Variant, arch: int) -> bytes:
+    from . import compiler  # Only a miss pays for importing it.
+
+    return compiler.build(variant, arch)
+
+
+def _compile_apart(variant: Variant, arch: int) -> bytes:
+    """In a process that has none of the user's settings for Numba."""
+    with ExitStack() as undo:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        child = _start_python("_answer", (variant, arch), undo, **pipes)
+        cubin, complaint = child.communicate()
+    if child.returncode:
+        cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        raise YaliError(f"cannot compile {variant} for sm_{arch}: {cause or child.returncode}")
+    return cubin
+
+
+def _answer() -> None:
+    with open(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # Whatever the compiler may print is no part of it.
+        answer.write(_compile_here(*pickle.load(sys.stdin.buffer)))
+
+
+def _build(
+    variant: Variant, arch: int, compile: Callable[[Variant, int], bytes] = _compile_here
+) -> bytes:
     path = _path(variant, arch)
     cubin = _read(path)  # Whoever had the claim before may have written it.
     if cubin is None:
-        from . import compiler  # Only a miss pays for importing it.
-
-        cubin = compiler.build(variant, arch)
+        cubin = compile(variant, arch)
         _write(path, cubin)
     return cubin
 
@@ -126,7 +155,7 @@ def fill_in_parallel(targets: Iterable[Target], processors: int) -> None:
     missing = [target for target in dict.fromkeys(targets) if not holds(*target)]
     if not missing or not is_writable():
         return
-    if min(processors, len(missing)) < 2:
+    if min(processors, len(missing)) < 2 and not numba_settings.are_changed():
         _build_unclaimed(missing)
         return
     with ExitStack() as undo:
@@ -154,28 +183,35 @@ def _build_unclaimed(targets: Sequence[Target]) -> None:
 def _start_worker(
     first: Target, rest: Sequence[Target], claim: Claim, undo: ExitStack
 ) -> "subprocess.Popen[bytes]":
+    options = {"stderr": subprocess.DEVNULL, "pass_fds": claim.descriptors}
+    worker = _start_python("_work", (first, claim, rest), undo, **options)
+    claim.hand_over()
+    return worker
+
+
+def _start_python(
+    function: str, job: object, undo: ExitStack, **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Run a function of this module, which reads `job`, until `undo`."""
     # A plain subprocess, because multiprocessing would run the user's script again. With -P and
     # only absolute paths, a stray numba.py in the current directory is not imported.
-    command = [sys.executable, "-P", "-c", f"from {__name__} import _work; _work()"]
+    command = [sys.executable, "-P", "-c", f"from {__name__} import {function}; {function}()"]
     folders = [folder for folder in map(str, sys.path) if os.path.isabs(folder)]
     if str(_PACKAGE.parent) not in folders:
         folders.insert(0, str(_PACKAGE.parent))
-    # NumPy would start a thread for each processor, in each worker.
-    variables = {"PYTHONPATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
-    with tempfile.TemporaryFile() as job:
-        pickle.dump((first, claim, rest), job)
-        job.seek(0)
-        worker = subprocess.Popen(
-            command,
-            stdin=job,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **variables},
-            pass_fds=claim.descriptors,
-        )
-    undo.callback(worker.wait)
-    undo.callback(worker.kill)
-    claim.hand_over()
-    return worker
+    variables = numba_settings.variables_without() | {
+        "PYTHONPATH": os.pathsep.join(folders),
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for each processor.
+        "YALI_CACHE_DIR": str(directory().absolute()),
+    }
+    with tempfile.TemporaryFile() as file, interrupts_put_off():
+        pickle.dump(job, file)
+        file.seek(0)
+        # In a folder where Numba finds no file of settings.
+        child = subprocess.Popen(command, stdin=file, env=variables, cwd=_PACKAGE, **options)
+        undo.callback(child.wait)
+        undo.callback(child.kill)
+    return child
 
 
 def _work() -> None:

@@ -19,7 +19,7 @@ class Claim:
     """Leaving its `with` block gives it up."""
 
     def __init__(self, entry: Path) -> None:
-        self._path = entry.with_suffix(".lock")
+        self._path = entry.absolute().with_suffix(".lock")  # A worker runs in another folder.
         self.descriptors: list[int] = []  # the one that holds the lock, if any
 
     def take(self) -> bool:
