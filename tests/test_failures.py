@@ -1,9 +1,12 @@
 """Within one process, a rank that stalls or an abort ends in an error and never in a hang."""
 
+import itertools
 import os
 import signal
 import threading
 import time
+from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import pytest
 import yali_numba as yali
 from yali_numba.buffers.arrays import describe
 from yali_numba.engine.internals import Internals
+from yali_numba.protocol.layout import TICKET
 
 from support.calls import Case, Prepared, run_case
 from support.reference import KERNELS
@@ -68,6 +72,50 @@ def test_data_that_came_with_another_header_never_stays_in_recv(kernel, seed):
     assert np.isnan(arrays).all()
 
 
+@pytest.mark.parametrize("one_label", [False, True])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_two_calls_that_run_at_once_end_in_an_error_that_says_so(kernel, one_label):
+    """Two copies of one graph have the same labels."""
+    for seed in range(4):
+        with yali.Comm(["cpu"] * 2, seed=seed) as comm:
+            inside = Internals(comm)
+            if one_label:
+                inside.runtime._labels = itertools.repeat(2)
+            plan = comm.plan(64, "f4", kernel=kernel, lanes=2)
+            launch = inside.launch("allreduce", "f4", 256, "sum", 0, plan)
+            for stream, rank in itertools.product((0, 1), (0, 1)):
+                array = describe(np.full(64, 100**stream * (1 + rank), "f4"))
+                inside.runtime.enqueue(launch, rank, array, array, stream=stream)
+            inside.runtime.scheduler.run()
+            with pytest.raises(yali.YaliError, match="ran at once"):
+                comm.check()
+
+
+def test_a_launch_whose_blocks_start_one_by_one_keeps_its_turn():
+    """Between them none of its blocks is running, and another launch comes then."""
+    with yali.Comm(["cpu"]) as comm:
+        inside, array = Internals(comm), describe(np.ones(4, "f4"))
+        launch = inside.launch("allreduce", "f4", 16, "sum", 0, comm.plan(4, "f4", kernel="push"))
+        enqueue = inside.runtime.scheduler.enqueue
+
+        def without_the_last_block(rank, grid):
+            body = lambda: inside.runtime.scheduler.thread.block.index or grid.body()  # noqa: E731
+            enqueue(rank, grid._replace(body=body))
+
+        with mock.patch.object(inside.runtime.scheduler, "enqueue", without_the_last_block):
+            inside.runtime.enqueue(launch, 0, array, array)
+        with pytest.raises(yali.YaliError, match="two calls of rank 0 ran at once"):
+            comm.allreduce(np.ones(4, "f4"))
+
+
+def test_a_block_does_not_wait_for_ever_for_tickets_that_never_come():
+    with yali.Comm(["cpu"] * 2, timeout=1) as comm:
+        np.frombuffer(Internals(comm).runtime.states[0].view, np.int64)[TICKET // 8] += 7
+        emulate_only(comm, Prepared(comm, "cpu", Case(5, plan={"kernel": "push"})), [0])
+        with pytest.raises(yali.CommTimeout):
+            comm.check()
+
+
 def test_abort_fails_the_comm_for_good(device):
     with yali.Comm([device] * 2) as comm:
         call = Prepared(comm, device, Case(50))
@@ -77,9 +125,22 @@ def test_abort_fails_the_comm_for_good(device):
                 use()
 
 
-def test_a_failure_that_nobody_saw_is_logged_at_close(caplog):
-    with yali.Comm(["cpu"] * 2) as comm:
+def test_close_releases_everything_and_then_raises_a_failure_that_nobody_saw():
+    with (
+        pytest.raises(yali.CommTimeout, match="rank 1 kept rank 0"),
+        yali.Comm(["cpu"] * 2) as comm,
+    ):
         emulate_only(comm, Prepared(comm, "cpu", Case(5)), [0])
+    assert not hasattr(Internals(comm).runtime, "workspaces")
+    comm.close()
+
+
+@pytest.mark.parametrize("how", ["with", "finally"])
+def test_such_a_failure_does_not_take_the_place_of_another_exception(how, caplog):
+    comm = yali.Comm(["cpu"] * 2)
+    with pytest.raises(KeyError), comm if how == "with" else closing(comm):
+        emulate_only(comm, Prepared(comm, "cpu", Case(5)), [0])
+        raise KeyError
     assert "rank 1 kept rank 0 waiting" in caplog.text
 
 

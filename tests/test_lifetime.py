@@ -11,6 +11,7 @@ from support.producers import Named
 from support.standin import stand_in
 
 keeper = pytest.importorskip("yali_numba.gpu.keeper", reason="needs cuda-bindings")
+queues = pytest.importorskip("yali_numba.gpu.queues")
 
 NBYTES = 32
 
@@ -99,7 +100,8 @@ def test_a_repeated_array_needs_no_events_and_goes_once_others_come(
 ):
     first, stream = Arrays(driver), driver.stream(0)
     array, other = first.new(), Arrays(driver).new()
-    comm.allreduce(array, stream=stream)
+    for _ in range(1 + queues.MARKED_CALLS):  # These are marked for the sake of other streams.
+        comm.allreduce(array, stream=stream)
     recorded = driver.calls["cuEventRecord"]
     for _ in range(3):
         driver.hardware.run()

@@ -7,6 +7,7 @@ import pytest
 
 import yali_numba as yali
 from yali_numba.buffers.exported import GpuArray
+from yali_numba.engine.internals import Internals
 from yali_numba.protocol.dtypes import as_dtype
 
 from support.producers import Named, slow_copier
@@ -218,3 +219,90 @@ def test_a_capture_may_begin_on_a_bare_handle_between_calls(rig, handles):
     rig.driver.capturing.clear()
     finish(rig)
     assert holds(arrays, [8 * TOTAL] * 2)
+
+
+def waits_for(rig, stream):
+    """The kernels, of any Comm, that a stream's last one comes after."""
+    found, left = set(), set(rig.driver._things[stream.cuda_stream].content)
+    while left:
+        found.add(kernel := left.pop())
+        left |= kernel.after
+    return found
+
+
+def change_streams_after(rig, calls):
+    """Whether a call on other streams waits for what was queued behind these calls."""
+    arrays, (source, target), others = rig.filled(VALUES), rig.blank(VALUES), rig.ours
+    rig.copy(source, target, rig.theirs)  # Loading its kernel would run what is queued.
+    finish(rig)
+    for _ in range(calls):
+        rig.comm.allreduce([x.part(0, 0) for x in arrays], stream=rig.ours)
+        rig.driver.hardware.run()
+    rig.comm.allreduce(arrays, stream=rig.ours)
+    last_call = rig.driver.hardware.pending[-2]
+    rig.copy(source, target, rig.ours[0], steps=1)
+    unrelated = rig.driver.hardware.pending[-1]
+    rig.driver._things[rig.ours[1].cuda_stream].content |= {unrelated}  # Ranks run in one wave.
+    rig.ours = others = [rig.driver.stream(0) for _ in others]
+    rig.comm.allreduce(arrays, stream=others)
+    awaited = waits_for(rig, others[0])
+    finish(rig)
+    assert last_call in awaited and holds(arrays, [2 * TOTAL] * 2)
+    return unrelated in awaited
+
+
+def test_a_call_on_another_stream_waits_for_the_last_call_alone(rig):
+    assert not change_streams_after(rig, 0) and not change_streams_after(rig, 5)
+
+
+def test_only_a_program_that_changes_streams_goes_on_paying_for_that(rig, monkeypatch):
+    monkeypatch.setattr(Internals(rig.comm).runtime.queues, "_row_length", 2)
+    arrays = rig.filled(VALUES)
+    for _ in range(4):
+        recorded = rig.driver.calls["cuEventRecord"]
+        rig.comm.allreduce(arrays, stream=rig.ours)
+    assert rig.driver.calls["cuEventRecord"] == recorded
+    assert change_streams_after(rig, 4) and not change_streams_after(rig, 4)
+
+
+def test_captured_launches_have_labels_of_their_own_and_plain_ones_share_one(rig):
+    arrays = rig.filled(VALUES)
+    for captured in False, True, True, False:
+        rig.driver.capturing = {stream.cuda_stream for stream in rig.ours if captured}
+        rig.comm.allreduce(arrays, stream=rig.ours)
+    first, *replays, last = (kernel.call.label for kernel in rig.driver.hardware.pending[::2])
+    assert first == last and len({first, *replays}) == 3
+    finish(rig)
+
+
+def test_a_green_contexts_stream_takes_the_calls_that_fit_in_it():
+    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+        arrays = [driver.array(gpu, np.full(1 << 12, 1 + gpu, "int32")) for gpu in (0, 1)]
+        streams = [driver.stream(0), driver.stream(1, green=1)]
+        small, large = (
+            comm.plan(1 << 12, "int32", kernel="stream", lanes=lanes, slot_bytes=256)
+            for lanes in (2, 16)
+        )
+        comm.allreduce([x.part(0, 8) for x in arrays], stream=streams, plan=small)
+        with pytest.raises(ValueError, match=r"16 blocks .* of 1 multiprocessors holds 4 "):
+            comm.allreduce(arrays, stream=streams, plan=large)
+        with pytest.raises(ValueError, match="does not belong to GPU 0"):
+            comm.allreduce(arrays, stream=streams[::-1])
+        comm.sync()
+        assert [x.values[7:9].tolist() for x in arrays] == [[3, 1], [3, 2]]
+
+
+def test_a_green_contexts_default_stream_is_not_taken_for_the_primary_ones(rig):
+    sends, (seen, _), default = rig.blank(VALUES), rig.blank(VALUES), rig.driver._get
+    for _ in range(3):  # so that the call would otherwise take the short cut
+        rig.comm.allreduce(rig.blank(VALUES))
+    finish(rig)
+    for source, send in zip(rig.filled(VALUES), sends, strict=True):
+        rig.copy(source, send, rig.theirs)
+    with rig.driver.in_green_context(0, 2):
+        default(0, "stream").content = default(rig.theirs.cuda_stream, "stream").content
+        rig.comm.allreduce(sends)
+        default(rig.theirs.cuda_stream, "stream").content = default(0, "stream").content
+    rig.copy(sends[0], seen, rig.theirs, steps=1)
+    finish(rig)
+    assert holds([seen], [TOTAL])

@@ -93,8 +93,9 @@ def two_gpus():
         yield driver, comm, arrays, *([driver.stream(gpu) for gpu in (0, 1)] for _ in range(2))
 
 
-def test_a_call_that_a_capture_hides_is_never_overtaken(two_gpus):
+def test_a_call_that_a_capture_hides_is_never_overtaken(two_gpus, monkeypatch):
     driver, comm, arrays, first, second = two_gpus
+    monkeypatch.setattr(Internals(comm).runtime.queues, "_row_length", 0)  # It marks no call.
     comm.allreduce(arrays, stream=first)
     driver.capturing.update(stream.cuda_stream for stream in first)
     for overtake in comm.sync, lambda: comm.allreduce(arrays, stream=second):

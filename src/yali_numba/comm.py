@@ -1,16 +1,17 @@
 """The public Comm."""
 
-import itertools
 import operator
 import os
-import weakref
+import sys
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
+from .buffers.arguments import device_name
 from .buffers.norm_arguments import float32_bits
 from .dispatch.plan import Plan
-from .engine.engine import Engine
+from .engine import names
+from .engine.engine import Engine, log_unseen
 from .engine.startup import Options, check_devices, check_timeout
 from .group.base import LocalGroup
 from .group.join import Carrier, join, on_one_machine
@@ -21,8 +22,6 @@ from .protocol.dtypes import as_dtype, check_op
 from .runtime import sharing
 
 DEFAULT_TIMEOUT = 300.0
-
-_numbers = itertools.count()
 
 
 class Comm:
@@ -38,9 +37,6 @@ class Comm:
         seed: picks the emulator's schedule.
     """
 
-    # For callers that can hold a string but not an object, as a traced graph can.
-    _by_name: ClassVar["weakref.WeakValueDictionary[str, Comm]"] = weakref.WeakValueDictionary()
-
     def __init__(
         self,
         devices: Iterable[Any],
@@ -52,12 +48,12 @@ class Comm:
     ) -> None:
         given = check_devices(devices)
         members = on_one_machine(LocalGroup(range(len(given))))
-        self._start(Engine(members, given, Options(timeout, transport, tuning, seed)))
+        engine = Engine(members, given, Options(timeout, transport, tuning, seed))
+        self._start(engine, "ranks on " + ", ".join(map(device_name, engine.runtime.devices)))
 
-    def _start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine, group: str) -> None:
         self._engine, self._call = engine, engine.call
-        self._name = f"comm{next(_numbers)}"
-        self._by_name[self._name] = self
+        self._name = names.register(self, group)
 
     @classmethod
     def from_mpi(
@@ -95,7 +91,7 @@ class Comm:
     def _join(cls, carrier: Carrier, device: Any, options: Options) -> Self:
         members = join(carrier, check_timeout(options.timeout))
         comm = cls.__new__(cls)
-        comm._start(Engine(members, [device], options))
+        comm._start(Engine(members, [device], options), names.group_of(carrier))
         return comm
 
     @property
@@ -258,8 +254,14 @@ class Comm:
         self._engine.abort()
 
     def close(self) -> None:
-        """Wait for the calls made so far, and release everything. Closing twice is harmless."""
-        self._engine.close()
+        """Wait for the calls made so far, release everything, and raise a failure not yet raised.
+
+        If another exception is on its way, that failure is logged. Closing twice is harmless.
+        """
+        failure = self._engine.close()
+        if failure and sys.exception() is None:
+            raise failure
+        log_unseen(failure)
 
     def __enter__(self) -> Self:
         self._engine.check_open()

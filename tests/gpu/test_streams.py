@@ -5,6 +5,7 @@ import random
 import pytest
 
 import yali_numba as yali
+from benchmarks.per_rank import CommPerRank
 
 from support.delays import delay
 from support.reference import KERNELS
@@ -198,3 +199,78 @@ def test_calls_on_different_streams_of_one_capture_keep_their_order(comm):
     graph.replay()
     assert all(torch.equal(array, 4 * sum(chain[0])) for array in chain[-1])
     comm.check()
+
+
+def test_a_call_on_another_stream_does_not_wait_for_work_behind_the_last_call(comm):
+    compute, side = ([torch.cuda.Stream() for _ in range(2)] for _ in range(2))
+    arrays = whole_numbers(2, 1024)
+    total = sum(arrays)
+    torch.cuda.synchronize()
+    comm.allreduce(arrays, stream=compute)
+    delay(compute[0].cuda_stream, 10)
+    comm.allreduce(arrays, stream=side)
+    side[0].synchronize()
+    assert not compute[0].query() and torch.equal(arrays[0], 2 * total)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_two_replays_that_overlap_end_in_an_error_that_says_so(kernel):
+    """Rank 1 is late, so that neither of rank 0's calls can end before the other has begun."""
+    with CommPerRank([0, 0], 20) as both:
+        comm, graphs = both._comms[0], [torch.cuda.CUDAGraph() for _ in range(2)]
+        arrays, plan = whole_numbers(2, 4096), comm.plan(4096, "fp32", kernel=kernel)
+        for graph, array in zip(graphs, arrays, strict=True):
+            with torch.cuda.graph(graph):
+                comm.allreduce(array, plan=plan)
+        for graph in graphs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+        torch.cuda.synchronize()
+        for each in both._comms:
+            with pytest.raises(yali.YaliError, match="two calls of rank 0 ran at once"):
+                each.check()
+        assert all(array.isnan().all() for array in arrays)
+
+
+@pytest.fixture
+def green():
+    from torch.cuda.green_contexts import GreenContext
+
+    torch.cuda.init()
+    # torch keeps this context's streams, so it must outlive every test.
+    _GREEN_CONTEXTS.append(GreenContext.create(num_sms=16, device_id=0))
+    return _GREEN_CONTEXTS[-1]
+
+
+_GREEN_CONTEXTS = []
+
+
+def test_a_green_contexts_streams_take_the_calls_that_fit_in_it(comm, green):
+    streams, arrays = [green.Stream(), green.Stream()], whole_numbers(2, 1 << 24)
+    total = sum(arrays)
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="green context of 16 multiprocessors"):
+        comm.allreduce(arrays, stream=streams)
+    small = comm.plan(1 << 24, "fp32", lanes=4, ctas_per_lane=8)
+    for _ in range(3):
+        comm.allreduce(arrays, stream=streams, plan=small)
+    comm.sync()
+    assert all(torch.equal(array, 4 * total) for array in arrays)
+
+
+def test_a_call_follows_the_default_stream_of_a_green_context(comm, green):
+    inputs = whole_numbers(2, 4096)
+    arrays, total = [torch.zeros_like(values) for values in inputs], sum(inputs)
+    for _ in range(3):
+        comm.allreduce(arrays)
+    torch.cuda.synchronize()
+    green.set_context()
+    try:
+        torch.cuda._sleep(10 * DELAY)
+        for array, values in zip(arrays, inputs, strict=True):
+            array.copy_(values)
+        comm.allreduce(arrays)
+        seen = arrays[1].clone()
+    finally:
+        green.pop_context()
+    assert torch.equal(seen, total)

@@ -56,8 +56,8 @@ def test_handed_over_calls_mix_with_our_own():
 
 @pytest.mark.parametrize("output", OUTPUTS)
 def test_a_norm_follows_nccls_sum(output, monkeypatch):
-    monkeypatch.setattr("yali_numba.nccl.norm.SCRATCH_BYTES", 100)  # room for two of these rows
-    cases = [NormCase(n, 21, "bfloat16", output, NCCL, offsets=(0, 1, 2)) for n in (5, 0)]
+    monkeypatch.setattr("yali_numba.runtime.scratch._SMALLEST_BYTES", 16)  # so that it must grow
+    cases = [NormCase(n, 21, "bfloat16", output, NCCL, offsets=(0, 1, 2)) for n in (1, 5, 0)]
     with yali.Comm(["cpu"] * 3) as comm:
         run_norms(comm, "cpu", *cases)
         assert own_calls(comm) == 0
@@ -125,6 +125,7 @@ def every_collective_is_right(rank, layout):
     for case in cases:
         check_exactly(comm, "cpu", case)
     run_norms(comm, "cpu", *(NormCase(3, 10, output=out, values=exact_values) for out in OUTPUTS))
+    run_norms(comm, "cpu", NormCase(3, 10, output=OUTPUTS[-rank.rank], values=exact_values))
     assert_a_barrier_waits(rank, comm)
     ran_kernels = own_calls(comm) > 0
     return [ran_kernels, str(comm.plan(64, "float32"))]

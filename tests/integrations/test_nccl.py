@@ -151,7 +151,7 @@ def test_ranks_of_one_process_call_nccl_as_one_group(bindings, call, dtype, coun
     assert runtime.queues._placement is None  # Else our next launch would not wait for this call.
     for order, stream in zip(runtime.queues.orders, streams, strict=True):
         order.before_launch.assert_called_once_with((stream, None))
-        order.after_plain_launch.assert_called_once_with((stream, None))
+        order.after_plain_launch.assert_called_once_with((stream, None), True)
 
 
 def test_missing_nccl_names_the_extra(monkeypatch):

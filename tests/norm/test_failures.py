@@ -139,7 +139,8 @@ def test_ranks_that_differ_get_a_mismatch_and_no_result(device, kernel, change, 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_an_absent_rank_is_named_and_leaves_no_result(device, kernel, output):
     case = NormCase(5, 9, output=output, plan={"kernel": kernel})
-    with CommPerRank([device] * 2, 5) as both:
+    # The absent rank first hears of the failure as it closes.
+    with pytest.raises(yali.CommTimeout), CommPerRank([device] * 2, 5) as both:
         Internals(both._comms[0]).runtime.board.timeout = 0.05
         call = PreparedNorm(both._comms[0], device, case)
         error = failure_of(call, None)

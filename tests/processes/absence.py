@@ -14,7 +14,7 @@ from yali_numba.engine import startup
 from support.calls import run_case
 
 
-def good_calls_then_one_timeout(comm, me, last_rank_does):
+def good_calls_then_one_timeout(comm, me, last_rank_does, told="kept"):
     """Ten good calls; then the last rank drops out, with a thousand queued on the others."""
     call = prepared(me, comm, 100)
     for _ in range(10):
@@ -24,7 +24,7 @@ def good_calls_then_one_timeout(comm, me, last_rank_does):
     me.barrier()
     if me.is_last:
         return last_rank_does()
-    with raises_soon(yali.CommTimeout, f"rank {me.world - 1} kept"):
+    with raises_soon(yali.CommTimeout, f"rank {me.world - 1} {told}"):
         for _ in range(1000):
             call.call()
         if on_gpu(me):

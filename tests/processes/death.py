@@ -19,7 +19,6 @@ from processes.common import (
     prepared,
     put,
     raises_soon,
-    short_comm,
     terms,
     wait_until_gone,
 )
@@ -27,7 +26,7 @@ from yali_numba.engine import engine, startup
 
 
 def a_rank_that_exits_without_close_is_named(me):
-    good_calls_then_one_timeout(short_comm(me), me, me.leave)
+    good_calls_then_one_timeout(me.comm(), me, me.leave, "has left")
 
 
 def a_rank_killed_in_mid_message_is_named(me, kernel="stream"):

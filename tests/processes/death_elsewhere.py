@@ -58,3 +58,16 @@ def machines_that_close_in_good_order_are_no_failure(me):
     comm.allreduce(np.ones(16, "float32"))
     wait_until_gone(me, [0, 3], me.leave)
     comm.check()
+
+
+def every_machine_names_a_rank_that_left_before_a_call(me, layout="aabb", leaver=3):
+    comm = on_hosts(me, layout)
+    assert comm.allreduce(np.ones(16, "float32")).tolist() == [4] * 16
+    me.barrier()
+    if me.rank == leaver:
+        time.sleep(0.2)  # until the others are in the call
+        comm.close()
+        return me.wait_for_others()
+    with raises_soon(yali.CommTimeout, f"rank {leaver} ") as caught:
+        comm.allreduce(np.ones(16, "float32"))
+    assert caught.value.ranks == (leaver,)

@@ -7,6 +7,7 @@ import pytest
 
 import yali_numba as yali
 from processes.common import held, on_gpu, prepared, put, terms, total
+from yali_numba.engine.names import comm_named
 
 from support.calls import Case, run_case, run_cases
 from support.gpu import COVERING
@@ -52,6 +53,20 @@ def subgroups_work_beside_the_whole(me):
             part, me.device, 300, dtype=dtype, op=op, seed=10 * seed + me.rank % len(partition)
         )
         run_case(whole, me.device, 300, seed=seed)
+
+
+def a_comms_name_means_the_same_ranks_in_every_process(me):
+    """A saved graph holds that name. Here rank 0 has made more Comms than the others."""
+    if me.rank == 0:
+        yali.Comm(["cpu"]).close()
+    whole, part = me.comm(), me.comm(me.subgroup([[0], list(range(1, me.world))]))
+    assert me.allgather(whole._name) == [whole._name] * me.world
+    for rank, name in enumerate(me.allgather(part._name)):
+        if (rank == 0) == (me.rank == 0):
+            assert comm_named(name) is part
+        else:
+            with pytest.raises(yali.CommClosed, match="never made in this process"):
+                comm_named(name)
 
 
 def two_comms_run_from_two_threads(me):

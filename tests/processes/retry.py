@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import yali_numba as yali
-from processes.common import held, raises_soon
+from processes.common import held, put, raises_soon
 from yali_numba.engine import startup
 
 from support.calls import Case, run_case
@@ -83,6 +83,28 @@ def _a_wildcard_receive_gets_only_the_programs_message(me):
     assert (inbox == (me.rank - 1) % me.world + 1).all()
 
 
+def _a_wait_of_ours_lets_a_peers_send_end(me):
+    from mpi4py import MPI
+
+    comm, world, halo = (
+        me.comm(timeout=20),
+        MPI.COMM_WORLD,
+        np.zeros(1 << 14),
+    )  # too large to buffer
+    array = put(me, np.ones(4, "float32"))
+    comm.warmup()
+    for step, wait in enumerate([lambda: comm.allreduce(array), lambda: comm.empty(4, "int8")], 1):
+        me.barrier()
+        request = world.Irecv(halo, 1) if me.rank == 0 else MPI.REQUEST_NULL
+        if me.rank == 1:
+            time.sleep(0.1)  # until rank 0 is waiting
+            world.Send(halo + step, 0)
+        wait()
+        comm.sync()
+        request.Wait()
+        assert me.rank or (halo == step).all()
+
+
 def _freeing_a_communicator_frees_our_duplicate(me):
     """MPICH has room for 2048."""
     from mpi4py import MPI
@@ -97,6 +119,7 @@ def _freeing_a_communicator_frees_our_duplicate(me):
 
 ON_THE_CPU = [_a_retry_meets_a_machine_that_is_still_in_the_last_attempt]
 UNDER_MPI = [
+    _a_wait_of_ours_lets_a_peers_send_end,
     _a_wildcard_receive_gets_only_the_programs_message,
     _freeing_a_communicator_frees_our_duplicate,
 ]

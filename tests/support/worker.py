@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -112,7 +113,8 @@ class Rank:
         for comm in self._comms:
             if "error" in result:
                 comm.abort()
-            comm.close()
+            with suppress(yali.YaliError):  # Many scenarios leave a failure on some ranks.
+                comm.close()
         self._write("result", {**result, "seconds": round(time.monotonic() - started, 1)})
 
 

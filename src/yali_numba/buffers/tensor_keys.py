@@ -5,10 +5,13 @@ Tensors come bare or in lists. Keys are nested tuples, which are quicker to buil
 
 import sys
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
 from .arrays import ABSENT, Buffer
+
+_fields = attrgetter("nbytes", "dtype", "requires_grad")
 
 
 def listed(arguments: Sequence[Any]) -> list[Sequence[Any]]:
@@ -28,7 +31,7 @@ def tensor_key(arguments: Sequence[Any]) -> Hashable:
         key = key, len(tensors)
         for one in tensors:
             readable = one.is_contiguous() and not one.is_neg()
-            key = key, one.data_ptr(), one.nbytes, one.dtype, one.get_device(), readable
+            key = key, one.data_ptr(), _fields(one), one.get_device(), readable
     return key
 
 
@@ -51,7 +54,7 @@ class SameTensors:
     """
 
     def __init__(self, arguments: Sequence[Any]) -> None:
-        self._key = _identity_key(arguments)
+        self._key: Hashable = None
         # Once one is gone, another object may have its id, or another allocation its address.
         self._gone: list[Any] = []
         self._watchers = [
@@ -61,23 +64,24 @@ class SameTensors:
             if one is not None
             for watched in (one, one.untyped_storage())
         ]
+        self.are(arguments)
 
     def are(self, arguments: Sequence[Any]) -> bool:
+        """By which objects these are, and what torch's in-place operations can change of them."""
+        key: Hashable = None
+        last = None
         try:
-            return not self._gone and _identity_key(arguments) == self._key
+            for given in arguments:
+                if given is last or given is None:  # in place, or left out
+                    key = key, given is None
+                elif type(last := given) is list:
+                    for one in given:
+                        key = key, id(one), one.data_ptr(), _fields(one), one.is_contiguous()
+                    key = (key,)
+                else:
+                    key = key, id(given), given.data_ptr(), _fields(given), given.is_contiguous()
         except (AttributeError, RuntimeError, TypeError):
             return False
-
-
-def _identity_key(arguments: Sequence[Any]) -> Hashable:
-    """Which objects these are, and what torch's in-place operations can change about them."""
-    key: Hashable = None
-    last = None
-    for given in arguments:
-        key = key, given is None
-        if given is not last and given is not None:
-            last = given
-            for one in given if type(given) is list else (given,):
-                key = key, id(one), one.data_ptr(), one.nbytes, one.dtype, one.is_contiguous()
-            key = key, None
-    return key
+        if self._key is None:
+            self._key = key
+        return key == self._key and not self._gone

@@ -15,7 +15,7 @@ from ..protocol.call import EVERYWHERE, PRIVATE, Call
 from ..protocol.layout import HEADER_WORD_BITS, MAX_RANKS, VECTOR, WORD
 from . import ptx
 from .ptx import device
-from .wait import keep_waiting, raise_alarm, report_on, start_wait
+from .wait import keep_waiting, last_if_left, raise_alarm, report_on, start_wait
 
 VALUE_MASK = (1 << HEADER_WORD_BITS) - 1
 
@@ -75,6 +75,7 @@ def wait_for_header(call: Call, number: int, peer: int) -> Header:
     header, tag = header_address(call, number, peer, call.rank), header_tag(number)
     wait = start_wait()
     while not wait.expired:
+        wait = last_if_left(call, peer, wait)
         low, high = ptx.load_pair(header, "relaxed", "sys")
         # Acquire, so that what we do next comes after all that the peer did before this call.
         send, recv = ptx.load_pair(header + VECTOR, "acquire", "sys")

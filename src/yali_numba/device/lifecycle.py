@@ -3,6 +3,7 @@
 Calls are numbered on the device, so a CUDA graph may replay at any time. The blocks of a launch
 add exactly TICKETS_PER_CALL to the rank's ticket between them, each as it leaves. While any block
 has yet to leave, the total is short, so every block works out the same number whatever the grid.
+That needs a rank's launches to take turns, which `turns.py` checks.
 """
 
 from typing import Any
@@ -10,29 +11,49 @@ from typing import Any
 from numba import cuda
 
 from ..protocol.call import Call
-from ..protocol.layout import FAILED, TICKET, TICKET_SHIFT, TICKETS_PER_CALL, VECTOR
+from ..protocol.layout import TICKET, TICKET_SHIFT, TICKETS_PER_CALL, VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .header import withdraw_header
 from .ptx import device
 from .route import receives
+from .turns import (
+    begin_turn,
+    end_turn,
+    has_turn,
+    refuse_later_calls,
+    report_any_overlap,
+    state_word,
+)
 from .vectors import write_vector
 from .wait import BACKOFF_NS
 
 NO_CALL = 0
+# Once the alarm is up, a block that is running leaves within milliseconds.
+WORKERS_PATIENCE_NS = 1_000_000_000
 
 
 @device
 def begin_call(variant: Variant, call: Call) -> int:
     ptx.wait_for_last_kernel(variant)
-    return call_number(call)
+    number = call_number(call)
+    explain_no_call(call, number)
+    return number
 
 
 @device
 def call_number(call: Call) -> int:
-    """From 1, or NO_CALL once the rank has failed: queued calls then drain."""
-    ticket, failed = ptx.load_pair(call.state + TICKET, "relaxed", "gpu")
-    return NO_CALL if failed else (ticket >> TICKET_SHIFT) + 1
+    """From 1, or NO_CALL once the rank has failed: queued calls then drain. Once in each thread."""
+    begin_turn(call)
+    ticket, running = ptx.load_pair(call.state + TICKET, "relaxed", "gpu")
+    return (ticket >> TICKET_SHIFT) + 1 if has_turn(call, running) else NO_CALL
+
+
+@device
+def explain_no_call(call: Call, number: int) -> None:
+    """After `call_number` and before any barrier or wait. Its branch would delay the first send."""
+    if number == NO_CALL:
+        report_any_overlap(call)
 
 
 @device
@@ -59,10 +80,10 @@ def end_call_with(
         ptx.admit_next_kernel(variant)  # The block waits for no peer any more.
         add_tickets(call)
         return
-    if thread < variant.world:
-        ptx.store(call.state + FAILED, 1, "relaxed", "gpu")
-        if number != NO_CALL:
-            withdraw_header(call, number, thread)
+    if thread == 0:
+        refuse_later_calls(call)
+    if thread < variant.world and number != NO_CALL:
+        withdraw_header(call, number, thread)
     if variant.is_float and receives(variant, call, call.rank):
         first, step = block, workers
         # By a vote: a thread that started late has no number, though the call began.
@@ -79,14 +100,18 @@ def end_call_with(
 def add_tickets(call: Call) -> None:
     if cuda.threadIdx.x == 0:
         tickets = TICKETS_PER_CALL + 1 - cuda.gridDim.x if cuda.blockIdx.x == 0 else 1
-        ptx.add(call.state + TICKET, tickets, "relaxed", "gpu")
+        ptx.add(state_word(call, TICKET), tickets, "relaxed", "gpu")
+        end_turn(call)
 
 
 @device
 def wait_for_workers(call: Call) -> None:
-    """Until only this block's ticket is missing. Their own waits have deadlines, so this ends."""
+    """Until only this block's ticket is missing, which it may never be if launches overlapped."""
     if cuda.threadIdx.x == 0:  # Another could miss the moment before this one adds that ticket.
-        while (ptx.load(call.state + TICKET, "relaxed", "gpu") + 1) & (TICKETS_PER_CALL - 1) != 0:
+        deadline = ptx.clock_ns() + WORKERS_PATIENCE_NS
+        while ptx.clock_ns() < deadline:
+            if (ptx.load(call.state + TICKET, "relaxed", "gpu") + 1) & (TICKETS_PER_CALL - 1) == 0:
+                break
             ptx.sleep_ns(BACKOFF_NS)
     cuda.syncthreads()
 

@@ -47,6 +47,16 @@ def add_squares(variant: Variant, index: int, offset: int, residuals: Batch) -> 
 def normalise(
     variant: Variant, call: NormCall, row: int, offset: int, residuals: Batch, weights: Batch
 ) -> None:
+    """`normalise_last`, for a block that may have another row."""
+    normalise_last(variant, call, row, offset, residuals, weights)
+    # No thread may still need the columns when the next row's are stored.
+    cuda.syncthreads()
+
+
+@device
+def normalise_last(
+    variant: Variant, call: NormCall, row: int, offset: int, residuals: Batch, weights: Batch
+) -> None:
     """Write a row of the output, after `add_squares`.
 
     A thread brings its last batch of the new residual, at `offset`, and has written the others.
@@ -63,8 +73,6 @@ def normalise(
         write_quantised(variant, call, row, factor)
     else:
         write_output(variant, call, row, offset, residuals, weights, factor)
-    # No thread may still need the columns when the next row's are stored.
-    cuda.syncthreads()
 
 
 @device

@@ -14,7 +14,7 @@ from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .barrier import meet_peer
-from .lifecycle import admit_next_call, begin_call, call_number, end_call_with
+from .lifecycle import admit_next_call, begin_call, call_number, end_call_with, explain_no_call
 from .mail_batch import put_batch
 from .mailbox import Vectors, in_rank_order
 from .norm import poison_rows
@@ -88,6 +88,7 @@ def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
         mail = ptx.for_each_in_batch(variant, mail_for, ptx.reread(call), number, row, offset)
         put_batch(variant, call, mail, batch)
         if not more:
+            explain_no_call(call, number)
             return number
         row, offset, batch = row_ahead, offset_ahead, ahead
 

@@ -7,11 +7,12 @@ raised the alarm. It never traps: the kernel returns, and the host reads the rea
 from typing import NamedTuple
 
 from ..protocol.call import Call
-from ..protocol.layout import ALARM, MAX_RANKS, REPORT_BYTES, REPORTS, WAITED
+from ..protocol.layout import ALARM, LEFT, MAX_RANKS, REPORT_BYTES, REPORTS, WAITED, WORD
 from . import ptx
 from .ptx import POLLS_PER_CHECK, device
 
 BACKOFF_NS = 200
+LONG_PAST = -1  # as a deadline
 
 
 class Wait(NamedTuple):
@@ -42,8 +43,9 @@ def keep_waiting(call: Call, peer: int, wait: Wait) -> Wait:
     polls, deadline = wait.polls + 1, wait.deadline
     if polls & (POLLS_PER_CHECK - 1) == 0:
         now = ptx.clock_ns()
+        overdue = deadline != 0 and deadline < now
         # Acquire, so that our own alarm passes on the report that explains the first.
-        if ptx.load(call.board + ALARM, "acquire", "sys") != 0 or 0 < deadline < now:
+        if ptx.load(call.board + ALARM, "acquire", "sys") != 0 or overdue:
             # A rank that arrives after the alarm was kept waiting by nobody, and blames nobody.
             if deadline != 0:
                 ptx.store(report_on(call, peer) + WAITED, 1, "relaxed", "sys")
@@ -54,6 +56,16 @@ def keep_waiting(call: Call, peer: int, wait: Wait) -> Wait:
     if deadline != 0:
         ptx.sleep_ns(BACKOFF_NS)
     return Wait(False, polls, deadline)
+
+
+@device
+def last_if_left(call: Call, peer: int, wait: Wait) -> Wait:
+    """Before a poll: make it the last if `peer` has left, as all that it sent has then arrived."""
+    # Acquire, and before the poll: the peer may send, finish and leave between any two loads.
+    checks = (wait.polls + 1) & (POLLS_PER_CHECK - 1) == 0
+    if checks and ptx.load(call.board + LEFT + peer * WORD, "acquire", "sys") != 0:
+        return Wait(False, wait.polls, LONG_PAST)
+    return wait
 
 
 @device

@@ -1,5 +1,6 @@
 """The runtime behind `"cpu"`. The calling thread is its stream: a call is over when it returns."""
 
+import itertools
 import math
 import threading
 import time
@@ -19,11 +20,12 @@ from ..group.pages import Pages, share_pages
 from ..protocol.call import EVERYWHERE, PRIVATE
 from ..protocol.dtypes import Dtype
 from ..protocol.kernels import KERNELS
-from ..protocol.layout import LINE, MAX_RANKS, SCRATCH, STATE_BYTES, WORKSPACE_BYTES
+from ..protocol.layout import LINE, MAX_RANKS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
 from ..runtime.base import Shifts, learn_shifts, shifts_row
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
+from ..runtime.scratch import Scratch
 from ..util.log import log_kernel_time, switched_on
 from ..util.sizes import round_up
 from .loader import Kernels
@@ -50,14 +52,17 @@ class EmulatorRuntime:
         self.states = [Pages(STATE_BYTES) for _ in group.ranks]
         self.scheduler = Scheduler(seed, alone=is_local(group))
         self.kernels = Kernels(Primitives(self.scheduler))
+        self.scratch, self._scratch_pages = Scratch(self._allocate_scratch), list[Pages]()
         self._group = group
         self._profiles = switched_on("YALI_PROFILE_KERNELS")
         self._lock = threading.Lock()
+        self._labels = itertools.count(step=2)
         self._closed = False
 
-    @property
-    def scratch(self) -> list[int]:
-        return [state.address + SCRATCH for state in self.states]
+    def _allocate_scratch(self, nbytes: int) -> list[int]:
+        made = [Pages(nbytes) for _ in self._group.ranks]
+        self._scratch_pages += made
+        return [pages.address for pages in made]
 
     def locate(self, buffer: Buffer) -> int:
         raise ValueError("is on a GPU, but the rank runs on the CPU; move the array there")
@@ -69,7 +74,9 @@ class EmulatorRuntime:
     def prepare(self, launch: Launch) -> Launcher:
         return partial(self._run, launch)
 
-    def enqueue(self, launch: Launch, index: int, *buffers: Buffer, private: bool = False) -> None:
+    def enqueue(
+        self, launch: Launch, index: int, *buffers: Buffer, private: bool = False, stream: int = 0
+    ) -> None:
         """Queue one rank's launch without running it. `index` counts the ranks driven here."""
         regions = self._region(buffers[0]), self._region(buffers[1])
         if private or PRIVATE in regions or not launch.kernel.direct:
@@ -79,6 +86,7 @@ class EmulatorRuntime:
         call = launch.call(
             self.most_blocks,
             THREADS,
+            label=next(self._labels),
             rank=place,
             workspaces=self.workspaces.address,
             state=self.states[index].address,
@@ -91,7 +99,7 @@ class EmulatorRuntime:
         body = partial(self.kernels[variant.kernel], variant, call)
         shared_bytes = launch.kernel.shared_bytes(variant)
         grid = Grid(body, launch.blocks(THREADS), THREADS, shared_bytes, call.timeout_ns, buffers)
-        self.scheduler.enqueue(place, grid)
+        self.scheduler.enqueue(place, grid._replace(stream=stream))
 
     def _region(self, buffer: Buffer) -> int:
         if is_local(self._group) and self.transport == "peer":
@@ -153,4 +161,4 @@ class EmulatorRuntime:
             if not self._closed:
                 self._closed = True
                 self.regions.close()
-                del self.workspaces, self.states
+                del self.workspaces, self.states, self.scratch, self._scratch_pages

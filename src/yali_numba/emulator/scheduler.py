@@ -2,7 +2,7 @@
 
 Each rank, block and thread draws its own speed, because threads that all run at one pace hide
 missing barriers. A thread that polls in vain is parked until a word that it read changes.
-A rank's launches form a stream, in which one may overlap the end of the last, as from sm_90.
+Launches are queued on streams, in which one may overlap the end of the last, as from sm_90.
 """
 
 import contextvars
@@ -18,6 +18,7 @@ import numpy as np
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from ..errors import YaliError
+from ..util.waiting import nap
 from .memory import WORDS
 
 _IDLE_SECONDS = 0.0005
@@ -25,6 +26,8 @@ _TICK_NS = 20_000_000  # how often parked threads are woken to look at their dea
 
 # Inside a kernel, the scheduler that runs it.
 RUNNING: contextvars.ContextVar["Scheduler"] = contextvars.ContextVar("running")
+
+Stream = tuple[int, int]  # a rank, and one of its streams
 
 
 class Grid(NamedTuple):
@@ -37,6 +40,7 @@ class Grid(NamedTuple):
     timeout_ns: int
     keep_alive: object = None
     overlaps: bool = True  # whether it may start before the last launch is complete
+    stream: int = 0  # which of its rank's
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +52,10 @@ class Kernel:
     threads: dict["Thread", None] = field(default_factory=dict)  # that have yet to exit
     admitting: set[int] = field(default_factory=set)  # blocks that let the next launch start
     held: list["Thread"] = field(default_factory=list)  # until the last launch is complete
+
+    @property
+    def stream(self) -> Stream:
+        return self.rank, self.grid.stream
 
 
 @dataclass(eq=False, slots=True)
@@ -80,16 +88,16 @@ class Scheduler:
         self.clock_ns = 1  # advances only while every thread waits, so a seed replays exactly
         self._random = random.Random(seed)
         self._alone = alone
-        self._queues: defaultdict[int, deque[Grid]] = defaultdict(deque)
-        self._running: dict[int, deque[Kernel]] = {}
+        self._queues: defaultdict[Stream, deque[Grid]] = defaultdict(deque)
+        self._running: dict[Stream, deque[Kernel]] = {}
         self._ready: list[tuple[float, int, Thread]] = []
         self._parked: dict[Thread, None] = {}
         self._watchers: defaultdict[int, list[Thread]] = defaultdict(list)
         self._now, self._order, self._steps_left = 0.0, 0, 0
 
     def enqueue(self, rank: int, grid: Grid) -> None:
-        """Queue a launch behind the rank's earlier ones, as a stream does."""
-        self._queues[rank].append(grid)
+        """Queue a launch behind the earlier ones of its stream."""
+        self._queues[rank, grid.stream].append(grid)
 
     def run(self) -> None:
         """Run until every queue is empty."""
@@ -98,8 +106,8 @@ class Scheduler:
             self._context = contextvars.copy_context()
             self._context.run(RUNNING.set, self)
             try:
-                for rank in list(self._queues):
-                    self._advance(rank)
+                for stream in list(self._queues):
+                    self._advance(stream)
                 while self._running:
                     self._run_one()
             finally:
@@ -134,14 +142,14 @@ class Scheduler:
 
     def wait_for_last_kernel(self) -> None:
         kernel = self.thread.block.kernel
-        if self._running[kernel.rank][0] is not kernel:
+        if self._running[kernel.stream][0] is not kernel:
             kernel.held.append(self.thread)
             self._main.switch()
 
     def admit_next_kernel(self) -> None:
         block = self.thread.block
         block.kernel.admitting.add(block.index)
-        self._advance(block.kernel.rank)
+        self._advance(block.kernel.stream)
 
     def word_changed(self, address: int) -> None:
         for thread in self._watchers.pop(address, ()):
@@ -166,10 +174,10 @@ class Scheduler:
             if not block.running:
                 self.admit_next_kernel()
 
-    def _advance(self, rank: int) -> None:
-        """Complete the rank's finished launches, in order, and start the next if it may."""
-        running, queue = self._running.setdefault(rank, deque()), self._queues[rank]
-        last = running[-1] if running else None
+    def _advance(self, stream: Stream) -> None:
+        """Complete the stream's finished launches, in order, and start the next if it may."""
+        running, queue = self._running.setdefault(stream, deque()), self._queues[stream]
+        rank, last = stream[0], running[-1] if running else None
         if last and queue and queue[0].overlaps and len(last.admitting) == last.grid.blocks:
             running.append(self._start(rank, queue.popleft()))
         while running and not running[0].threads:
@@ -179,7 +187,7 @@ class Scheduler:
         if queue and not running:
             running.append(self._start(rank, queue.popleft()))
         if not running:
-            del self._running[rank]
+            del self._running[stream]
 
     def _start(self, rank: int, grid: Grid) -> Kernel:
         kernel = Kernel(rank, grid)
@@ -236,7 +244,7 @@ class Scheduler:
         else:
             start = time.monotonic_ns()
             while not (woken := [thread for thread in self._parked if _sees_change(thread)]):
-                time.sleep(_IDLE_SECONDS)
+                nap(_IDLE_SECONDS)
                 if time.monotonic_ns() - start > _TICK_NS:
                     woken = list(self._parked)
                     break

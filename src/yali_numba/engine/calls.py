@@ -1,11 +1,13 @@
 """From a call's arguments to its launch, remembering what need not be redone."""
 
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from ..buffers.arguments import check_buffers, read_arrays
 from ..buffers.arrays import ABSENT, Arrays, Buffer
+from ..buffers.autograd import Autograd
 from ..buffers.tensor_keys import SameTensors, follow_from_key, tensor_key
 from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan
@@ -22,7 +24,8 @@ MOST_REMEMBERED = 4096
 # How often in a row a remembered call comes before it is worth watching its tensors.
 _STREAK = 8
 
-Resolved = tuple[Launcher, Arrays]
+# Last, for a remembered call: what takes its recv's tensors, if autograd needs to hear no more.
+Resolved = tuple[Launcher, Arrays, Callable[[Sequence[Any]], None] | None]
 
 
 class Calls:
@@ -44,6 +47,7 @@ class Calls:
         # A call that keeps coming: its other arguments, its tensors, and what it resolved to.
         self._repeated: tuple[Hashable, SameTensors, Resolved] | None = None
         self._logged: set[Hashable] | None = set() if switched_on("YALI_DEBUG") else None
+        self._autograd: Autograd | None = None  # until a call finds torch imported
         self._handover = None
         if not runtime.synchronous:  # Imported here, as it needs the CUDA bindings.
             from ..gpu.handover import Handover
@@ -74,7 +78,7 @@ class Calls:
                 remembered = self._checked.get(key)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             key = remembered = None
-        launcher, arrays = remembered or self.resolve(
+        launcher, arrays, bump = remembered or self.resolve(
             collective, given, op, root, plan, stream, scalars
         )
         if self._handover is None:
@@ -83,6 +87,10 @@ class Calls:
             self._handover.run_on_tensors(launcher, arrays, stream, given, same)
         else:
             self._handover.run(COLLECTIVES[collective], launcher, arrays, stream)
+        if bump:
+            bump(given[1] if type(given[1]) is list else (given[1],))
+        elif autograd := self._autograd or self._find_autograd():
+            autograd.after_call(COLLECTIVES[collective], given, root)
         if same is not None:
             return
 
@@ -96,7 +104,14 @@ class Calls:
             if follow_from_key(given, buffers):
                 for buffer in buffers:
                     buffer.array = None  # Remembering a tensor must not keep it alive.
-                _remember(self._checked, key, (launcher, arrays))
+                if autograd and autograd.only_bumps_recv(COLLECTIVES[collective], given):
+                    bump = autograd.bump_versions
+                _remember(self._checked, key, (launcher, arrays, bump))
+
+    def _find_autograd(self) -> Autograd | None:
+        if hasattr(sys.modules.get("torch"), "is_grad_enabled"):
+            self._autograd = Autograd(self.ranks)
+        return self._autograd
 
     def resolve(
         self,
@@ -121,7 +136,7 @@ class Calls:
                 where = runtime.devices, runtime.locate
                 arrays.append(read_arrays(str(array), argument, ranks, *where, consumer_at))
         message = check_buffers(spec, arrays, ranks, self.world, root)
-        return self.launcher(message, op, root, plan, scalars), arrays
+        return self.launcher(message, op, root, plan, scalars), arrays, None
 
     def launcher(
         self, message: Message, op: Any, root: Any, plan: Any, scalars: Scalars = ()
@@ -168,8 +183,11 @@ class Calls:
         return launch
 
     def leave_tensors_to_caller(self) -> None:
-        """For a caller that passes only torch tensors, and itself keeps each until it is safe."""
-        self._handover = None
+        """For a caller that passes only torch tensors, and itself keeps each until it is safe.
+
+        It also sees to their gradients. Their versions still go up here.
+        """
+        self._handover, self._autograd = None, Autograd(self.ranks, refuses_gradients=False)
 
     def forget(self) -> None:
         self._launchers.clear()

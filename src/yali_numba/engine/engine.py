@@ -31,6 +31,11 @@ _orphans: list[Resources] = []
 _open: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
+def log_unseen(failure: YaliError | None) -> None:
+    if failure:
+        logger.warning("a Comm was closed with a failure that nobody saw: %s", failure)
+
+
 def _release_orphans() -> None:
     while _orphans:
         _orphans.pop().close()
@@ -48,7 +53,7 @@ def _close_all() -> None:
         for resources in _unclosed():
             resources.runtime.board.abort()
     for engine in list(_open):
-        engine.close()
+        log_unseen(engine.close())
     _release_orphans()
 
 
@@ -124,9 +129,10 @@ class Engine:
         routes, runtime = self.calls.routes, self.runtime
         nothing = Message("allreduce", as_dtype("float32"), 0, self.calls.world)
         nbytes = nothing.dtype.itemsize if routes.plan(nothing, {}).kernel == NCCL else 0
+        addresses = runtime.scratch.addresses(nbytes)
         words = [
             own_buffer(address, nbytes, nothing.dtype, device)
-            for address, device in zip(runtime.scratch, runtime.devices, strict=True)
+            for address, device in zip(addresses, runtime.devices, strict=True)
         ]
         launcher = self.calls.launcher(nothing._replace(nbytes=nbytes), "sum", 0, None)
         launcher((words, words), stream)
@@ -194,15 +200,16 @@ class Engine:
         # close() waits, to cut that short. NCCL's watchdog watches the same alarm.
         self.runtime.board.abort()
 
-    def close(self) -> None:
+    def close(self) -> YaliError | None:
+        """Gives a failure that nobody has seen, if there is one."""
         with self._lock:
             if self._alarm is _STOPPED:
-                return
+                return None
             self._alarm = _STOPPED
         self._finalizer.detach()
         self.calls.forget()
         with self._sharing_lock:
             self._resources.close()
-        if failure := self.runtime.board.unseen_failure:
-            logger.warning("a Comm was closed with a failure that nobody saw: %s", failure)
+        failure = self.runtime.board.unseen_failure
         self.runtime.board.release()
+        return failure

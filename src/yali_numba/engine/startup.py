@@ -124,6 +124,7 @@ class Resources(NamedTuple):
             # Last: the calls that we wait for may yet be waiting for a rank that dies.
             steps.callback(self.lifelines.close)
             steps.callback(self.group.close)
+            steps.callback(self.runtime.board.leave, self.group.places)
             steps.callback(self.runtime.close)
             self.nccl.close()  # First: the runtime would wait for NCCL without a deadline.
 

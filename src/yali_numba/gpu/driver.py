@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
@@ -36,6 +37,10 @@ def checked(returned: tuple[Any, ...], doing: str = "a driver call") -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 
 
+def current_context() -> int:
+    return int(cu.cuCtxGetCurrent()[1])
+
+
 def call_all(calls: Iterable[DriverCall]) -> None:
     """Make each call in its context, and leave the caller's as it was."""
     callers = current = int(cu.cuCtxGetCurrent()[1])
@@ -50,6 +55,22 @@ def call_all(calls: Iterable[DriverCall]) -> None:
     finally:
         if current != callers:
             cu.cuCtxSetCurrent(callers)
+
+
+@contextmanager
+def beside_any_capture() -> Iterator[None]:
+    """By default, to query, allocate or load ends any capture under way, on whichever thread."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def function_address(name: str) -> int:
+    """Of a driver function as CUDA 12 has it, for compiled code to call."""
+    return int(checked(cu.cuGetProcAddress(name.encode(), 12000, 0), f"finding {name}")[0])
 
 
 def driver_version() -> str:

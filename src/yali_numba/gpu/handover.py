@@ -9,7 +9,15 @@ from ..protocol.collectives import CollectiveSpec
 from ..runtime.launch import Launcher
 from .driver import LAUNCH_LOCK, DriverCall, call_all
 from .queues import Queues
-from .streams import capture_of, check_stream, is_default, is_legacy, read_stream, stream_entries
+from .streams import (
+    capture_of,
+    check_stream,
+    green_context_meant,
+    is_default,
+    is_legacy,
+    read_stream,
+    stream_entries,
+)
 
 _ALIKE = Ordering.NONE, Ordering.TORCH
 
@@ -90,9 +98,10 @@ class Handover:
                     continue
                 # No event can cross the edge of a capture. The caller orders a graph's replays.
                 if self._capture_of(f"the stream of {array}", index, theirs) == capture:
-                    before += order.link(theirs, [ours])
+                    green = green_context_meant(order.gpu, theirs)
+                    before += order.link(theirs, [ours], source=green)
                     if entry is None or buffer.ordering is Ordering.NAMED:
-                        after += order.link(ours, [theirs])
+                        after += order.link(ours, [theirs], target=green)
         return before, after
 
 

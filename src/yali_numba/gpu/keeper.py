@@ -3,14 +3,14 @@
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ..buffers.arrays import Arrays, Buffer, Ordering, Stream
 from ..util.sizes import MiB
 from .device import Gpu
-from .driver import LAUNCH_LOCK, checked, cu
+from .driver import LAUNCH_LOCK, beside_any_capture, checked, cu
 from .streams import capture_of, is_done, is_legacy, new_event
 
 # Events cost as much as launches, so small arrays share theirs, up to these limits.
@@ -112,7 +112,7 @@ class Keeper:
 
     def _take_done(self) -> list[_Batch]:
         last = -1
-        with _beside_any_capture():
+        with beside_any_capture():
             for batch in self._batches:
                 if batch.events:
                     if not all(map(is_done, batch.events)):
@@ -142,17 +142,6 @@ class Keeper:
     def _clear(self) -> None:
         self._batches.clear()
         self._unmarked.clear()
-
-
-@contextmanager
-def _beside_any_capture() -> Iterator[None]:
-    """By default, querying an event ends any capture that is under way, on whichever thread."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
 class _TorchAllocator:

@@ -1,8 +1,8 @@
 """A call's launches, packed once, so that making it costs little beyond the driver's work."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, fields
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ..runtime.launch import Launch
 from . import modules
 from .device import Gpu
 from .driver import DriverCall, DriverError, call_all, checked, cu
+from .green import Room
 
 _OVERLAP_ARCH = 90
 _OVERLAP_DRIVER = 12030  # the first that captures overlapping launches into graphs
@@ -26,6 +27,7 @@ class Placement(NamedTuple):
     launch_on: list[int]
     forks: list[DriverCall]  # from the caller's streams to private ones
     joins: list[DriverCall]  # and back
+    rooms: list[Room | None]  # for a rank that launches in a green context
 
 
 class _RankLaunch:
@@ -35,6 +37,8 @@ class _RankLaunch:
         names = [field.name for field in fields(call)]
         self.array_words = [names.index(array.name) for array in launch.message.spec.arrays]
         self.region_words = names.index("send_region"), names.index("recv_region")
+        self.label_word, self._overlap_word = map(names.index, ("label", "can_overlap_next_call"))
+        self._launch, self._can_overlap = launch, call.can_overlap_next_call
         words = (ctypes.c_int64 * len(names))(*astuple(call))
         first = ctypes.addressof(words)
         self.words = memoryview(words).cast("B").cast("q")
@@ -44,6 +48,11 @@ class _RankLaunch:
         self.config, function = _config(gpu, launch), modules.function(gpu, launch.variant)
         arguments = self.config, function, ctypes.addressof(self._pointers), 0
         self.driver_call = gpu.later(cu.cuLaunchKernelEx, *arguments)
+
+    def place(self, stream: int, room: Room | None) -> None:
+        fits_twice = room is None or room.grids_of(self._launch) >= 2
+        self.config.hStream = stream
+        self.words[self._overlap_word] = self._can_overlap and fits_twice
 
 
 class PackedLaunch:
@@ -84,6 +93,18 @@ class PackedLaunch:
                 call_all(placement.joins)
             raise
 
+    @contextmanager
+    def labelled(self, label: int) -> Iterator[None]:
+        """For a launch under capture, whose replays a kernel must tell from all other launches."""
+        ranks = self._planned + self._fallbacks
+        for rank in ranks:
+            rank.words[rank.label_word] = label
+        try:
+            yield
+        finally:
+            for rank in ranks:
+                rank.words[rank.label_word] = 0
+
     def _write_arrays(self, arrays: Arrays) -> None:
         self._arrays, region_of = None, self._region_of
         for index, rank in enumerate(self._planned):
@@ -103,8 +124,9 @@ class PackedLaunch:
 
     def _write_streams(self, placement: Placement) -> None:
         self._placement = None
-        for rank, stream in zip(self._chosen, placement.launch_on, strict=True):
-            rank.config.hStream = stream
+        places = zip(self._chosen, placement.launch_on, placement.rooms, strict=True)
+        for rank, stream, room in places:
+            rank.place(stream, room)
         launches = [rank.driver_call for rank in self._chosen]
         self._driver_calls = placement.forks + launches + placement.joins
         self._placement = placement

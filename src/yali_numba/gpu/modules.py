@@ -9,7 +9,7 @@ from ..protocol.variant import Variant
 from . import cache
 from .blocks import resident_blocks
 from .device import Gpu
-from .driver import LAUNCH_LOCK, checked, cu
+from .driver import LAUNCH_LOCK, beside_any_capture, checked, cu
 
 _ALL_SHARED = 100  # percent
 
@@ -37,10 +37,7 @@ def function(gpu: Gpu, variant: Variant) -> Any:
 def _load(gpu: Gpu, variant: Variant, cubin: bytes) -> Any:
     spec = KERNELS[variant.kernel]
     shared_bytes = spec.shared_bytes(variant)
-    # A first call may come inside a graph capture, whose strict mode forbids what loading does.
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    mode = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
-    try:
+    with beside_any_capture():  # A first call may come inside one.
         module = checked(cu.cuModuleLoadData(cubin), f"loading {variant} on GPU {gpu.index}")
         kernel = checked(cu.cuModuleGetFunction(module, variant.entry_name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -52,8 +49,6 @@ def _load(gpu: Gpu, variant: Variant, cubin: bytes) -> Any:
         occupancy = checked(
             cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(kernel, variant.threads, shared_bytes)
         )
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(mode)
     measured = occupancy * gpu.capacity.multiprocessors
     planned = resident_blocks(gpu.capacity, spec, variant.world)
     if measured < planned:

@@ -1,5 +1,6 @@
 """Putting a call on the streams of every rank driven here, in order with the calls before it."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -8,8 +9,10 @@ from typing import Any
 from ..buffers.arrays import Arrays, Stream
 from ..errors import CommClosed
 from ..runtime.launch import Launcher
+from ..util.waiting import nap
 from .device import Gpu
-from .driver import LAUNCH_LOCK
+from .driver import LAUNCH_LOCK, DriverCall, call_all, current_context
+from .green import rooms_of
 from .keeper import Keeper
 from .launch import PackedLaunch, Placement
 from .profile import Profiler
@@ -17,7 +20,9 @@ from .streams import (
     CallOrder,
     are_unchanged,
     check_stream,
+    green_context_meant,
     identify,
+    is_default,
     is_done,
     is_lasting,
     is_legacy,
@@ -26,12 +31,17 @@ from .streams import (
 
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0002
+MARKED_CALLS = 64  # in a row on the same streams, at first
+_GROWTH = 16
 
 
 class Queues:
     """The streams and call order of all ranks driven here.
 
-    Most calls use the streams of the call before, which keeps them in order at no cost.
+    A call on another stream waits for an event that marks the last call. Recording one after every
+    call costs the host and the GPU time, and most programs keep to one stream. So marking stops
+    after some calls in a row on the same streams. A change of stream after that has to wait for all
+    that the old one holds, and makes the next such row longer.
     """
 
     def __init__(self, ranks: Sequence[int], gpus: Sequence[Gpu], undo: ExitStack) -> None:
@@ -44,12 +54,24 @@ class Queues:
         self._ranks = ranks
         # The last call's, if it was a plain one that the next can simply follow.
         self._placement: Placement | None = None
-        # Its streams' IDs, if any came as a bare handle. Such a placement marks every call itself.
+        # Its streams' IDs, if it marks every call itself.
         self._identified: list[tuple[Any, int]] | None = None
         # Otherwise, whether each CallOrder holds its stream as the last call's. A wait clears it.
         self._noted = False
         # A `stream` argument that is known to give that placement's handles.
         self._same_streams: list[Any] | int | None = None
+        # The caller's context then, if it used a default stream, which is another in a green one.
+        self._context: int | None = None
+        self._row_handles: list[int] = []  # those of the last plain call
+        self._row_length = self._marks_left = MARKED_CALLS
+        self._orders_replays = False
+        self._labels = itertools.count(2, 2)
+
+    def order_replays(self) -> None:
+        """Make graphs captured from now on wait, at each replay, for the plain calls before it."""
+        self._orders_replays = True
+        for order in self.orders:
+            order.orders_replays = True
 
     def launcher(self, packed: PackedLaunch) -> Launcher:
         def launch(arrays: Arrays, stream: Any) -> None:
@@ -68,40 +90,60 @@ class Queues:
                     if placement is None or not self._needs_no_ordering(placement, streams):
                         self._launch_in_order(packed, arrays, streams)
                         return
-                    if type(stream) is int:
-                        self._same_streams = stream
-                    elif type(stream) is list and not any(entry is None for entry in stream):
-                        self._same_streams = stream.copy()
+                    if stream is not None and self._context is None:
+                        self._note_argument(stream)
                 packed.run(arrays, placement)
+                if self._marks_left:
+                    self._count_marked_call()
 
         return launch
+
+    def _note_argument(self, stream: Any) -> None:
+        if type(stream) is int:
+            self._same_streams = stream
+        elif type(stream) is list and not any(entry is None for entry in stream):
+            self._same_streams = stream.copy()
+
+    def _count_marked_call(self) -> None:
+        self._marks_left -= 1
+        if not self._marks_left:
+            self._same_streams = None  # The next call then looks for a placement without marks.
+
+    def _must_mark(self, streams: Sequence[Stream]) -> bool:
+        return self._marks_left > 0 or self._orders_replays or not all(map(is_lasting, streams))
 
     def _needs_no_ordering(self, placement: Placement, streams: list[Stream]) -> bool:
         """Whether a call on these streams needs nothing but that placement's driver calls."""
         if [handle for handle, _ in streams] != placement.callers:
             return False
+        if self._context is not None and self._context != current_context():
+            return False
         if self._identified is not None:
             self.streams = self.streams or streams
-            # Streams that last are better off with a placement that marks nothing.
-            return not all(map(is_lasting, streams)) and are_unchanged(self._identified)
-        if not self._noted and all(map(is_lasting, streams)):
+            return self._must_mark(streams) and are_unchanged(self._identified)
+        if not self._noted and not self._must_mark(streams):
             for order, stream in zip(self.orders, streams, strict=True):
-                order.after_plain_launch(stream)
+                order.after_plain_launch(stream, marks=False)
             self.streams, self._noted = streams, True
         return self._noted
 
     def _launch_in_order(self, packed: PackedLaunch, arrays: Arrays, streams: list[Stream]) -> None:
         handles = [handle for handle, _ in streams]
-        placement, lasting = self._find_placement(handles), all(map(is_lasting, streams))
         with self.in_order(streams) as plain:
+            placement = self._find_placement(handles)
             profiler = self.profiler if plain else None
-            with profiler.timing(packed.launch, handles) if profiler else nullcontext():
+            # Plain calls take turns, so they can all have one label.
+            with (
+                profiler.timing(packed.launch, handles) if profiler else nullcontext(),
+                nullcontext() if plain else packed.labelled(next(self._labels)),
+            ):
                 packed.run(arrays, placement)
-        if not plain or self.profiler is not None:
+        if not plain or self.profiler is not None or self._bridges(handles)[0]:
             return
-        if lasting:
+        self._context = current_context() if any(map(is_default, handles)) else None
+        if not self._must_mark(streams):
             self._placement, self._noted = placement, True
-        elif identified := identify(handles):
+        elif (identified := identify(handles)) is not None:
             marks = list(map(CallOrder.marking, self.orders, handles))
             self._identified = identified
             self._placement = placement._replace(joins=placement.joins + marks)
@@ -111,18 +153,42 @@ class Queues:
         """Make what is queued on `streams` the ranks' next call. Yields False under capture."""
         self._placement = self._identified = self._same_streams = None
         self.streams, self._noted = streams, False
-        for rank, order, (handle, _) in zip(self._ranks, self.orders, streams, strict=True):
+        handles, plain = [handle for handle, _ in streams], []
+        for rank, order, handle in zip(self._ranks, self.orders, handles, strict=True):
             check_stream("stream", rank, order.gpu, handle)
-        plain = []
+        into_primary, back = self._bridges(handles)
+        if into_primary:
+            call_all(into_primary)
+        waits_for_more = any(
+            order.is_unmarked_beside(handle)
+            for order, handle in zip(self.orders, handles, strict=True)
+        )
         for order, stream in zip(self.orders, streams, strict=True):
             with order.gpu.current():
                 plain.append(order.before_launch(stream))
+        if all(plain) and handles != self._row_handles:
+            self._row_length *= _GROWTH if waits_for_more else 1
+            self._row_handles, self._marks_left = handles, self._row_length
+        elif self._marks_left:
+            self._count_marked_call()
         try:
             yield all(plain)
         finally:  # Even after Ctrl-C, the next call must wait for this one.
+            marks = self._must_mark(streams)
             for order, stream, is_plain in zip(self.orders, streams, plain, strict=True):
                 if is_plain:
-                    order.after_plain_launch(stream)
+                    order.after_plain_launch(stream, marks)
+            if back:
+                call_all(back)
+
+    def _bridges(self, handles: Sequence[int]) -> tuple[list[DriverCall], list[DriverCall]]:
+        """Where the caller means a green context's default stream, and we use the primary one's."""
+        into_primary, back = [], []
+        for order, handle in zip(self.orders, handles, strict=True):
+            if green := green_context_meant(order.gpu, handle):
+                into_primary += order.link(handle, [handle], source=green)
+                back += order.link(handle, [handle], target=green)
+        return into_primary, back
 
     def _find_placement(self, callers: list[int]) -> Placement:
         """Ranks keep the caller's streams unless those on one GPU would then run in turn.
@@ -130,7 +196,7 @@ class Queues:
         If so, all of them fork. One left on a shared stream could hold up another thread's copy,
         and that copy, inside the driver, the next rank's launch.
         """
-        placement = Placement(callers, [], [], [])
+        placement = Placement(callers, [], [], [], [])
         ranks = list(zip(self.orders, callers, strict=True))
         forking: dict[tuple[Gpu, int], list[CallOrder]] = {}
         for order, handle in ranks:
@@ -143,6 +209,7 @@ class Queues:
             placement.launch_on.append(order.private if forks else handle)
         for (_, handle), orders in forking.items():
             placement.forks.extend(orders[0].link(handle, [order.private for order in orders]))
+        placement.rooms.extend(rooms_of([order.gpu for order in self.orders], placement.launch_on))
         return placement
 
     def wait(self, gives_up: Callable[[float], bool] = lambda seconds: False) -> None:
@@ -165,7 +232,7 @@ class Queues:
             if gives_up(waited):
                 return
             if waited > _SPIN_SECONDS:
-                time.sleep(_NAP_SECONDS)
+                nap(_NAP_SECONDS)
         self.keeper.release(held)
         if self.profiler is not None:
             with LAUNCH_LOCK:

@@ -13,16 +13,17 @@ from ..group.base import Group, is_local, together
 from ..group.pages import share_pages
 from ..protocol.call import EVERYWHERE, PRIVATE, Call
 from ..protocol.dtypes import Dtype
-from ..protocol.layout import RINGS, SCRATCH, STATE_BYTES, WORKSPACE_BYTES
+from ..protocol.layout import RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
 from ..runtime import sharing
 from ..runtime.base import Shifts, shifts_row
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
+from ..runtime.scratch import Scratch
 from ..util.log import logger, switched_on
 from . import memory, modules, probe, race, shared
 from .device import open_gpu
-from .driver import LAUNCH_LOCK, OutOfMemory, refuse_blocking_launches
+from .driver import LAUNCH_LOCK, OutOfMemory, beside_any_capture, refuse_blocking_launches
 from .launch import PackedLaunch
 from .profile import Profiler
 from .queues import Queues
@@ -53,6 +54,7 @@ class GpuRuntime:
             else:
                 self._start_peer_or_host(transport == "peer", timeout)
             self._share = share.pop_all()
+        self.scratch = Scratch(self._allocate_scratch)
         self.default_table = self.topology.default_table(self.transport)
         if switched_on("YALI_PROFILE_KERNELS"):
             self.queues.profiler = Profiler(group.ranks, self.gpus)
@@ -173,9 +175,9 @@ class GpuRuntime:
         arrays = made if len(self.gpus) > 1 else [made]
         return [replace(describe(array), array=None) for array in arrays]
 
-    @property
-    def scratch(self) -> list[int]:
-        return [state + SCRATCH for state in self.states]
+    def _allocate_scratch(self, nbytes: int) -> list[int]:
+        with LAUNCH_LOCK, beside_any_capture():
+            return [memory.allocate(gpu, nbytes, self._undo) for gpu in self.gpus]
 
     def locate(self, buffer: Buffer) -> int:
         with self.gpus[0].current():

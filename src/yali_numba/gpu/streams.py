@@ -7,7 +7,8 @@ from typing import Any
 from ..buffers.arguments import per_rank
 from ..buffers.arrays import LEGACY_STREAM, Buffer, Stream, is_handle
 from .device import Gpu
-from .driver import DriverCall, call_all, checked, cu
+from .driver import DriverCall, call_all, checked, cu, current_context
+from .green import is_green_on
 from .memory import in_context
 
 _LEGACY_HANDLES = (0, 1)
@@ -74,11 +75,17 @@ def is_lasting(stream: Stream) -> bool:
 def check_stream(name: str, rank: int, gpu: Gpu, handle: int) -> None:
     with gpu.current():
         status, context = cu.cuStreamGetCtx(handle)
-    if status or int(context) != int(gpu.context):
+    if status or not (int(context) == int(gpu.context) or is_green_on(gpu, context)):
         raise ValueError(
             f"{name} of rank {rank} does not belong to GPU {gpu.index}, where the rank runs; "
             "pass one made on that GPU"
         )
+
+
+def green_context_meant(gpu: Gpu, handle: int) -> int:
+    """The caller's current one if this handle is its default stream, and otherwise 0."""
+    current = current_context() if is_default(handle) else 0
+    return current if current and current != int(gpu.context) and is_green_on(gpu, current) else 0
 
 
 def identify(handles: Sequence[int]) -> list[tuple[Any, int]] | None:
@@ -123,12 +130,14 @@ def capture_of(handle: int) -> int | None:
 class CallOrder:
     """Makes each of one rank's calls wait for the one before, when the stream changes.
 
-    The event that marks the last call is recorded only once it is needed, so a run of calls on one
-    stream pays nothing. `before_launch` and `mark` are called in the context of the rank's GPU.
+    An event marks the last call. Unless it is recorded at once, that waits until it is needed, and
+    it then stands for all that the stream was given meanwhile. `before_launch` and `mark` are
+    called in the context of the rank's GPU.
     """
 
     def __init__(self, gpu: Gpu, undo: ExitStack) -> None:
         self.gpu = gpu
+        self.orders_replays = False  # whether a captured call waits for the last plain one
         with gpu.current():
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.private = int(checked(cu.cuStreamCreate(flags), "making a stream"))
@@ -137,11 +146,21 @@ class CallOrder:
         self._unmarked: Stream | None = None  # the last plain call's, until its event is recorded
         self._captured: tuple[int, int] | None = None  # the last captured call's capture and stream
 
-    def link(self, earlier: int, later: Sequence[int]) -> list[DriverCall]:
-        """What makes the `later` streams wait for all that the `earlier` one then holds."""
-        gpu, event = self.gpu, self._link_event
-        waits = [gpu.later(cu.cuStreamWaitEvent, cu.CUstream(each), event, 0) for each in later]
-        return [gpu.later(cu.cuEventRecord, event, cu.CUstream(earlier)), *waits]
+    def is_unmarked_beside(self, handle: int) -> bool:
+        """Whether a call on this stream must wait for all of another, and not for one call."""
+        return self._unmarked is not None and self._unmarked[0] != handle
+
+    def link(
+        self, earlier: int, later: Sequence[int], source: int = 0, target: int = 0
+    ) -> list[DriverCall]:
+        """What makes the `later` streams wait for all that the `earlier` one then holds.
+
+        `source` and `target` are their contexts, where those are not the primary one.
+        """
+        event, primary = self._link_event, int(self.gpu.context)
+        record = source or primary, cu.cuEventRecord, (event, cu.CUstream(earlier))
+        waits = [(cu.CUstream(each), event, 0) for each in later]
+        return [record, *((target or primary, cu.cuStreamWaitEvent, wait) for wait in waits)]
 
     def before_launch(self, stream: Stream) -> bool:
         """Returns whether the call is a plain one, and not being captured."""
@@ -153,22 +172,26 @@ class CallOrder:
             if other is not None or self._unmarked is None:
                 checked(cu.cuStreamWaitEvent(handle, self.mark(), 0), "waiting for the last call")
             return True
-        # The caller orders a replay against other calls. We order the calls within it.
+        # The calls within a capture keep their order, whichever streams they use.
         if other is not None and capture_of(other) == capture:
             call_all(self.link(other, [handle]))
-        if self._captured and self._captured[0] == capture and self._captured[1] != handle:
-            call_all(self.link(self._captured[1], [handle]))
+        if self._captured and self._captured[0] == capture:
+            if self._captured[1] != handle:
+                call_all(self.link(self._captured[1], [handle]))
+        elif self.orders_replays:  # This becomes a node, which looks at the event at each replay.
+            external = cu.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL
+            checked(cu.cuStreamWaitEvent(handle, self._last_call, external), "capturing a wait")
         self._captured = capture, handle
         return False
 
-    def after_plain_launch(self, stream: Stream) -> None:
+    def after_plain_launch(self, stream: Stream, marks: bool) -> None:
         self._unmarked = stream
-        if not is_lasting(stream):
+        if marks:
             with self.gpu.current():
                 self.mark()
 
     def marking(self, handle: int) -> DriverCall:
-        """What marks a plain call at once, where its stream may be gone by the next."""
+        """What marks a plain call at once."""
         return self.gpu.later(cu.cuEventRecord, self._last_call, cu.CUstream(handle))
 
     def mark(self) -> Any:

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from ..errors import CommTimeout, YaliError
+from ..util.waiting import nap
 from .base import name_ranks
 
 
@@ -73,7 +74,7 @@ class RoundCarrier(ABC):
     def _nap(self) -> None:
         if error := self.alarm():
             raise error
-        time.sleep(self.nap_seconds)
+        nap(self.nap_seconds)
 
     def _connect(self, deadline: float, timeout: float) -> None:  # noqa: B027
         """Make the channel, where that takes the other ranks."""

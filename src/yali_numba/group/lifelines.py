@@ -2,6 +2,7 @@
 
 A lifeline is a socket that stays silent until its rank says its last word: that it leaves in good
 order, or which rank it knows to have died. One that closes without a word belonged to a dead rank.
+A goodbye tells how many calls the rank made through NCCL, which would wait for ever for one more.
 
 Ranks on a machine all hold each other's. Between machines, each one's first rank has a TCP
 connection to rank 0, so the news takes at most three hops.
@@ -20,8 +21,7 @@ from ..util.log import logger
 from .base import Group, Note, gather, is_local, name_ranks
 from .sockets import not_inherited, readable
 
-_WORD = struct.Struct("!i")
-_GOODBYE = -1
+_WORD = struct.Struct("!q")  # a dead rank; or as a goodbye, ~calls, which is below 0
 _HELLO = struct.Struct("!16si")  # rank 0's secret, and the caller's rank
 _CONNECT_SECONDS = 5.0
 _KEEPALIVE_SECONDS = 60  # so that no firewall takes a silent connection for a forgotten one
@@ -38,6 +38,8 @@ def rank_lost(rank: int) -> CommTimeout:
 class Lifelines:
     def __init__(self) -> None:
         self._lost: int | None = None
+        self._calls = 0
+        self._goodbyes: list[tuple[int, int]] = []  # the calls that a rank made, and that rank
         self._on_loss: Callable[[int], None] = lambda rank: None
         self._heard_on: dict[socket.socket, int] = {}  # with the rank at the other end
         self._told_on: list[socket.socket] = []
@@ -130,11 +132,27 @@ class Lifelines:
         while stopped not in ready:
             ready = readable([stopped, *lines], float("inf"))
             for line in filter(lines.__contains__, ready):
-                if (word := _last_word(line, lines.pop(line))) != _GOODBYE:
-                    self._say(word)
-                    self._lost = word
-                    self._on_loss(word)
+                rank = lines.pop(line)
+                if (word := _last_word(line, rank)) >= 0:
+                    self._lose(word)
                     return
+                self._goodbyes.append((~word, rank))
+                self._lose_any_that_left_early()
+
+    def count_calls(self, more: int) -> None:
+        """Of those through NCCL. A rank that has left after fewer is lost to the last of them."""
+        self._calls += more
+        self._lose_any_that_left_early()
+
+    def _lose_any_that_left_early(self) -> None:
+        if self._goodbyes and (first := min(self._goodbyes))[0] < self._calls:
+            self._lose(first[1])
+
+    def _lose(self, rank: int) -> None:
+        if self._lost is None:
+            self._say(rank)
+            self._lost = rank
+            self._on_loss(rank)
 
     def _say(self, word: int) -> None:
         lines, self._told_on = self._told_on, []
@@ -157,7 +175,7 @@ class Lifelines:
             self._stop.send(b"\0")
             watcher.join()
         if in_good_order:
-            self._say(_GOODBYE)
+            self._say(~self._calls)
         self._sockets.close()
 
 
@@ -172,7 +190,7 @@ def _listen(loopback: bool, backlog: int) -> socket.socket:
 
 
 def _last_word(line: socket.socket, rank: int) -> int:
-    """_GOODBYE, or a dead rank: the line's own, if it has closed without a word."""
+    """A goodbye, or a dead rank: the line's own, if it has closed without a word."""
     try:
         return int(_WORD.unpack(line.recv(_WORD.size, socket.MSG_PEEK))[0])
     except (OSError, struct.error):

@@ -21,14 +21,20 @@ def _mpi() -> Any:
     return sys.modules["mpi4py.MPI"]
 
 
+def _world_ranks(mpi_comm: Any) -> list[int]:
+    ours, world = mpi_comm.Get_group(), _mpi().COMM_WORLD.Get_group()
+    try:
+        return list(ours.Translate_ranks(None, world))
+    finally:
+        ours.Free()
+        world.Free()
+
+
 class _RollCall:
     """Signs this rank in with MPI's name service: a stuck collective does not say who came."""
 
     def __init__(self, mpi_comm: Any) -> None:
-        ours, world = mpi_comm.Get_group(), _mpi().COMM_WORLD.Get_group()
-        members = ours.Translate_ranks(None, world)
-        ours.Free()
-        world.Free()
+        members = _world_ranks(mpi_comm)
         group = hashlib.sha256(str(members).encode()).hexdigest()[:16]
         self._names = [f"yali-{group}-{rank}" for rank in range(len(members))]
         self._rank: int = mpi_comm.Get_rank()
@@ -129,6 +135,10 @@ class MpiCarrier(RoundCarrier):
         self._mpi_comm = mpi_comm
         self._channel: _Channel = channel or mpi_comm.Get_attr(_channel_key())
         self._ready = False
+
+    @property
+    def job_ranks(self) -> tuple[str, list[int]]:
+        return "MPI", _world_ranks(self._mpi_comm)
 
     def duplicate(self) -> "MpiCarrier":
         """Collective, after an allgather and with no deadline: a carrier for others to `close`."""

@@ -18,11 +18,12 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..errors import CommTimeout, RankMismatch, YaliError
+from ..util.waiting import let_mpi_progress
 from .base import Group, Note, name_ranks
 
 _MOST_BYTES = 1 << 16
 _MOST_DESCRIPTORS = 8
-_ALARM_SECONDS = 0.05  # how often a wait looks at the alarm
+_ALARM_SECONDS = 0.002  # how often a wait looks at the alarm, and lets MPI make progress
 _LONGEST_WAIT = 1e6  # seconds; the system calls take no more
 _FAILURES = {kind.__name__: kind for kind in (CommTimeout, RankMismatch)}
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
@@ -125,6 +126,7 @@ class SocketGroup(Group):
                 for peer in sorted(absent):
                     if self._links[peer] in ready:
                         heard[peer] = self._hear(peer, step, undo)
+                let_mpi_progress()
                 if not ready and time.monotonic() > deadline:
                     raise self._absent(absent, step)
                 if not ready and (error := self.alarm()):

@@ -1,22 +1,33 @@
 """Set-up bytes over a torch.distributed group's store, which works alike for every backend."""
 
 import sys
+import weakref
 from typing import Any
 
 from ..errors import CommTimeout, YaliError
 from .carrier import Round, RoundCarrier
+from .departures import Departures, gloo_of
+from .store_prefix import FreshPrefix
+
+# They outlive the attempts that fail. A group that is made again is another object.
+_prefixes: "weakref.WeakKeyDictionary[Any, FreshPrefix]" = weakref.WeakKeyDictionary()
 
 
 class StoreCarrier(RoundCarrier):
-    """A round has a key for each rank's payload, and one for its verdict, which is set once."""
+    """A round has a key for each rank's payload, and one for its verdict, which is set once.
+
+    No earlier group may have used the store's keys. `gloo` is a backend of the same ranks, by whose
+    connections a rank that is gone is noticed.
+    """
 
     nap_seconds = 0.002
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int, gloo: Any = None) -> None:
         super().__init__(rank, size)
-        self.store = store
+        self.store, self._gloo = store, gloo
 
     def allgather(self, payload: bytes, timeout: float) -> list[bytes]:
+        self._departures = Departures(self._gloo)
         try:
             return super().allgather(payload, timeout)
         except YaliError:
@@ -36,7 +47,10 @@ class StoreCarrier(RoundCarrier):
     def _look(self) -> Round:
         if self.store.check(self._keys):
             return self._propose(Round.MET)
-        return self._call_off() if self.store.check([self._verdict]) else Round.OPEN
+        if self.store.check([self._verdict]):
+            return self._call_off()
+        self._departures.check(self._absent)
+        return Round.OPEN
 
     def _call_off(self) -> Round:
         return self._propose(Round.CALLED_OFF)
@@ -66,4 +80,9 @@ class TorchCarrier(StoreCarrier):
         self.group = group
         self.global_rank: int | None = None if group is dist.group.WORLD else dist.get_rank()
         store = dist.distributed_c10d._get_process_group_store(group)
-        super().__init__(store, dist.get_rank(group), dist.get_world_size(group))
+        super().__init__(store, dist.get_rank(group), dist.get_world_size(group), gloo_of(group))
+        self.job_ranks = "torch", dist.get_process_group_ranks(group)
+        self._prefix = _prefixes.setdefault(group, FreshPrefix(store, self.rank, self.size))
+
+    def _connect(self, deadline: float, timeout: float) -> None:
+        self.store = self._prefix.agree(deadline, timeout, self._departures)

@@ -15,7 +15,7 @@ from numba import cuda
 from ..device import ptx
 from ..device.barrier import meet_peer
 from ..device.header import workspace_of
-from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call
+from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
 from ..device.mailbox import rank_at, repeat
 from ..device.ptx import device
 from ..device.route import receives, share_of
@@ -40,6 +40,7 @@ def packet(variant: Variant, call: Call) -> None:
     if works:  # Before the call's number is read, so that the two loads overlap.
         vectors = read_shares(variant, call, first, True)
     number = call_number(call)
+    explain_no_call(call, number)
     ok = number != NO_CALL
     if cuda.blockIdx.x == workers:
         # One extra block swaps headers, so that the data does not wait for them.

@@ -12,7 +12,7 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.barrier import meet_peer
-from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call
+from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
 from ..device.mailbox import (
     Vectors,
     empty_all,
@@ -50,6 +50,7 @@ def push_call(variant: Variant, call: Call, one_shot: bool) -> None:
     if works:  # Before the call's number is read, so that the two loads overlap.
         vectors = read_shares(variant, call, first, one_shot)
     number = call_number(call)
+    explain_no_call(call, number)
     ok = number != NO_CALL
     if cuda.blockIdx.x == workers:
         # One extra block swaps headers, so that the data does not wait for them. If they differ,

@@ -6,10 +6,10 @@ It is one-shot, as push is: every vector goes to every peer, and every rank sums
 from numba import cuda
 
 from ..device import ptx
-from ..device.lifecycle import NO_CALL, admit_next_call, call_number
+from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no_call
 from ..device.mail_batch import Mail, put_batch, take_batch
 from ..device.mailbox import place_of
-from ..device.norm import add_residual, add_squares, normalise, write_residual
+from ..device.norm import add_residual, add_squares, normalise, normalise_last, write_residual
 from ..device.ptx import device
 from ..device.row_exchange import (
     has_row,
@@ -51,7 +51,8 @@ def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
     put_batch(variant, call, mail, ours)
     admit_next_call(variant, call)
     residuals, weights, ok = add_sums(variant, call, row, offset, mail, ours)
-    normalise(variant, call, row, offset, residuals, weights)
+    explain_no_call(call, number)  # With no call, a thread has had no mail to wait for.
+    normalise_last(variant, call, row, offset, residuals, weights)
     return number, ok & (number != NO_CALL)
 
 

@@ -12,7 +12,7 @@ from numba import cuda
 from ..device import ptx
 from ..device.barrier import meet_peer
 from ..device.copy import copy_all
-from ..device.lifecycle import admit_next_call, begin_call, end_call_with
+from ..device.lifecycle import admit_next_call, call_number, end_call_with, explain_no_call
 from ..device.norm import add_residual, add_squares, normalise, poison_rows, write_residual
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_target
@@ -26,13 +26,15 @@ from .staged import lane_barrier, piece_at, set_round, slot_for
 
 @cuda.jit
 def staged_norm(variant: Variant, call: RingNormCall) -> None:
-    number = begin_call(variant, call)
+    ptx.wait_for_last_kernel(variant)
     if variant.world == 1:
         row = cuda.blockIdx.x
         while row < call.tokens:
             finish_row(variant, ptx.reread(call), row, call.send + row * call.row_bytes)
             row += cuda.gridDim.x
         return
+    number = call_number(call)
+    explain_no_call(call, number)
     # No slot is written until every peer is in this call: the last may still have been reading it.
     header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
     ok = ptx.syncthreads_and(header.agreed)

@@ -9,6 +9,7 @@ from ..buffers.arrays import CPU, Arrays, Buffer
 from ..dispatch.plan import NCCL
 from ..dispatch.routes import Routes
 from ..group.join import Membership
+from ..group.lifelines import Lifelines
 from ..runtime.base import Runtime
 from ..runtime.launch import Launch, Launcher
 from .library import Library, Team, TeamCall
@@ -20,6 +21,7 @@ class NcclRoute:
 
     def __init__(self, members: Membership, routes: Routes, runtime: Runtime) -> None:
         self._members, self._routes, self._runtime = members, routes, runtime
+        self._lifelines = members.lifelines or Lifelines()
         self._place = members.group.places[0]
         self._whole = Team("whole", members.everyone.members)
         self._library: Library | None = None
@@ -47,11 +49,23 @@ class NcclRoute:
             return self._library
 
     def prepare(self, launch: Launch) -> Launcher:
+        return partial(self._make_call, self._stages_of(launch))
+
+    def _make_call(self, launcher: Launcher, arrays: Arrays, stream: Any) -> None:
+        with self._lock:
+            self._lifelines.count_calls(1)
+            try:
+                launcher(arrays, stream)
+            except (TypeError, ValueError):  # A refused call counts as not made.
+                self._lifelines.count_calls(-1)
+                raise
+
+    def _stages_of(self, launch: Launch) -> Launcher:
         runtime, message = self._runtime, launch.message
         call = TeamCall(self._whole, message.spec, launch.op, launch.root)
         whole = partial(self._run, self.connect(), call)
         if message.spec.normalises:
-            return partial(self._locked, SumThenNorm(launch, whole, runtime))
+            return SumThenNorm(launch, whole, runtime)
         if launch.plan.kernel == NCCL:
             return whole
         scatter, gather = (launch._replace(message=stage) for stage in self._routes.stages(message))
@@ -64,14 +78,9 @@ class NcclRoute:
         return partial(self._run_stages, *stages)
 
     def _run(self, library: Library, call: TeamCall, arrays: Arrays, stream: Any) -> None:
-        with self._lock:
-            self._runtime.board.check()  # On "cpu" a failed stage is known at once.
-            library.run(call, arrays[0], arrays[1], stream)
-            self._runtime.board.check()
-
-    def _locked(self, launcher: Launcher, arrays: Arrays, stream: Any) -> None:
-        with self._lock:
-            launcher(arrays, stream)
+        self._runtime.board.check()  # On "cpu" a failed stage is known at once.
+        library.run(call, arrays[0], arrays[1], stream)
+        self._runtime.board.check()
 
     def _run_stages(
         self,
@@ -89,16 +98,15 @@ class NcclRoute:
         body = self._routes.staged_bytes(send.nbytes)
         size = body // self._routes.per_host
         share = _part(recv, self._place * size, size)
-        with self._lock:
-            scatter((_part(send, 0, body), share), stream)
-            try:
-                between((share, share), stream)
-                gather((share, _part(recv, 0, body)), stream)
-                if rest := send.nbytes - body:
-                    whole((_part(send, body, rest), _part(recv, body, rest)), stream)
-            except BaseException:
-                self._runtime.board.abort()  # The call is half made.
-                raise
+        scatter((_part(send, 0, body), share), stream)
+        try:
+            between((share, share), stream)
+            gather((share, _part(recv, 0, body)), stream)
+            if rest := send.nbytes - body:
+                whole((_part(send, body, rest), _part(recv, body, rest)), stream)
+        except BaseException:
+            self._runtime.board.abort()  # The call is half made.
+            raise
 
     def wait(self) -> None:
         """With a deadline, which the runtime's own wait for NCCL's kernels would lack."""

@@ -23,6 +23,7 @@ from ..group.lifelines import Lifelines
 from ..group.mpi import MpiCarrier
 from ..protocol.variant import Variant
 from ..runtime.board import Board
+from ..util.waiting import nap
 from .library import TeamCall
 
 _NAP_SECONDS = 0.0002
@@ -59,7 +60,7 @@ class GlooCarrier:
             if error := self.alarm():
                 _abandoned.append((self._gloo, work))
                 raise error
-            time.sleep(_NAP_SECONDS)
+            nap(_NAP_SECONDS)
         work.wait()
         return [part.numpy().tobytes() for part in parts]
 
@@ -113,7 +114,7 @@ class StandIn:
             absent = error.ranks if isinstance(error, CommTimeout) else ()
             failed = time.monotonic()
             while not (absent or self._death() or time.monotonic() > failed + _NEWS_SECONDS):
-                time.sleep(_NAP_SECONDS)
+                nap(_NAP_SECONDS)
             raise CommTimeout(
                 f"{name_ranks(absent) or 'a rank'} left, or did not make its call, after "
                 f"{failed - start:.1f} s; check that every rank is alive and makes the "

@@ -20,6 +20,7 @@ class Call:
     signature_high: int
     root: int
     can_overlap_next_call: int  # whether two grids like this one fit in the Comm's half of the GPU
+    label: int  # even, and differs between any two launches of a rank that could run at once
     rank: int  # among the ranks of this machine
     workspaces: int  # all ranks' workspaces lie side by side from this address
     state: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class CollectiveSpec:
     @property
     def sharded(self) -> bool:
         return self.gathers or self.scatters
+
+    @cached_property
+    def writes_recv_alone(self) -> bool:
+        """On every rank."""
+        return not self.rooted and not any(array.written for array in self.arrays[2:])
 
     def sizes(self, whole: int, world: int) -> list[int]:
         """Of each array, given that of the whole array in bytes or elements."""

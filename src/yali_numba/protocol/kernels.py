@@ -273,7 +273,7 @@ class Norm(KernelSpec):
     collective = "allreduce_rmsnorm"
     steps: ClassVar = {
         "add_squares": ("reduce", "sum the squares"),
-        "normalise": ("reduce", "normalise a row"),
+        "normalise_last": ("reduce", "normalise a row"),
     }
 
     def runs(self, collective: CollectiveSpec, dtype: Dtype) -> bool:

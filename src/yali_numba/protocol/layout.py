@@ -75,20 +75,20 @@ def slot_room(world: int) -> int:
 TICKET = 0  # calls finished, times TICKETS_PER_CALL
 TICKET_SHIFT = MAX_BLOCKS.bit_length()
 TICKETS_PER_CALL = 1 << TICKET_SHIFT
-FAILED = TICKET + WORD
+RUNNING = TICKET + WORD  # 0 between launches; see device/turns.py
 LANE_ORIGINS = LINE  # [lane]: slots that the lane has filled over all calls
 REGION_SHIFTS = LANE_ORIGINS + MAX_LANES * WORD  # [region][peer]: its address, less ours
 MAX_REGIONS = 4096
-# Where NCCL reduces if the call has no array for that: a barrier, or a norm with fp8 output.
-SCRATCH = REGION_SHIFTS + MAX_REGIONS * MAX_RANKS * WORD
-SCRATCH_BYTES = 512 * KiB
-STATE_BYTES = SCRATCH + SCRATCH_BYTES
+STATE_BYTES = REGION_SHIFTS + MAX_REGIONS * MAX_RANKS * WORD
 
 # The board: one per group, in host memory, where every rank and every host sees failures.
 
 ALARM = 0
-ABORTED = WORD  # [rank]
-REPORTS = LINE  # [rank][peer]: what the rank has to say of that peer
+LOST = WORD  # 1 more than a rank, of any machine, whose process is gone
+ABORTED = LINE  # [rank]
+LEFT = 2 * LINE  # [rank]: it has finished its calls, and will make no more
+OVERLAPPED = 3 * LINE  # [rank]: two of its launches ran at once
+REPORTS = 4 * LINE  # [rank][peer]: what the rank has to say of that peer
 REPORT_BYTES = 8 * WORD
 WAITED = 0
 DISAGREED = WORD

@@ -13,6 +13,7 @@ from ..protocol.layout import MAX_RANKS, REGION_SHIFTS, WORD
 from ..protocol.variant import Variant
 from .board import Board
 from .launch import Launch, Launcher
+from .scratch import Scratch
 
 # For each rank, its address of an array less ours. None where peers cannot address the array.
 Shifts = list[int] | None
@@ -40,10 +41,7 @@ class Runtime(Protocol):
     default_table: str
     most_blocks: dict[str, int]  # per rank, by kernel; the same on every rank
     lone_blocks: dict[str, int]  # what those would be with no other Comm on the GPUs
-
-    @property
-    def scratch(self) -> list[int]:
-        """For each rank driven here, the address of SCRATCH_BYTES that nothing relies on."""
+    scratch: Scratch
 
     def locate(self, buffer: Buffer) -> int:
         """The device of an array whose framework does not say."""

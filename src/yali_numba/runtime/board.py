@@ -2,6 +2,8 @@
 
 import copy
 import time
+from collections.abc import Iterable
+from itertools import product, starmap
 
 from ..dispatch.plan import Plan
 from ..errors import CommTimeout, RankMismatch, YaliError
@@ -14,8 +16,7 @@ from ..protocol.signature import Signature
 
 # Time for other ranks' waits to notice the alarm and report whom they were waiting for.
 _SETTLE_SECONDS = 0.1
-# The word after the ranks' ABORTED ones, which only hosts use: 1 more than a rank that is gone.
-_LOST = layout.ABORTED // layout.WORD + layout.MAX_RANKS
+_LOST = layout.LOST // layout.WORD
 
 
 class Board:
@@ -27,6 +28,8 @@ class Board:
         self._reports_may_be_late = not (synchronous and is_local(group))
         self._cause: YaliError | None = None  # of a failure that only this host knows of
         self._raised: YaliError | None = None
+        self._has_left = False  # so no later failure is of its calls
+        self.failed_here = False  # once released: whether a call of a rank driven here had failed
 
     @property
     def timeout_ns(self) -> int:
@@ -40,10 +43,14 @@ class Board:
     def unseen_failure(self) -> YaliError | None:
         """A failure that `check` has not raised, and that was not our own `abort`."""
         ours = self._cause is None and self.words[layout.ABORTED // layout.WORD + self._places[0]]
-        return None if self._raised or ours else self.failure()
+        return None if self._raised or ours or self._has_left else self.failure()
 
     def release(self) -> None:
         """Let go of the shared pages, once no kernel uses them. A late abort() is then harmless."""
+        ours = [self._members[place] for place in self._places]
+        reports = product(ours, self._members, (layout.WAITED, layout.DISAGREED))
+        overlapped = set(ours).intersection(self._flagged(layout.OVERLAPPED))
+        self.failed_here = bool(overlapped) or any(starmap(self._report, reports))
         self.pages = Pages(layout.BOARD_BYTES)
         self.words = self.pages.view.cast("q")
 
@@ -53,6 +60,13 @@ class Board:
             for place in self._places:
                 self.words[layout.ABORTED // layout.WORD + place] = 1
             self.words[layout.ALARM // layout.WORD] = 1
+
+    def leave(self, places: Iterable[int]) -> None:
+        """Once these ranks' calls are done: fail any later call of their peers at once."""
+        if not self.alarmed:  # An earlier failure stays the reported one.
+            self._has_left = True
+            for place in places:
+                self.words[layout.LEFT // layout.WORD + place] = 1
 
     def fail(self, cause: YaliError) -> None:
         """Abort for a reason that the host has found, which `check` then gives."""
@@ -81,13 +95,20 @@ class Board:
         """The cause of the alarm. Every rank reads the same board, so all name the same cause."""
         ranks = self._members
         pairs = [(rank, peer) for rank in ranks for peer in ranks]
+        # First, since calls that overlap on one rank can look like a disagreement to another.
+        if overlapped := self._flagged(layout.OVERLAPPED):
+            return YaliError(
+                f"two calls of {name_ranks(overlapped)} ran at once, and a Comm runs one at a "
+                "time; order each graph's replay against the Comm's other replays and calls, as "
+                "by putting them on one stream, or give each stream its own Comm",
+                ranks=overlapped,
+            )
         for rank, peer in pairs:
             if self._report(rank, peer, layout.DISAGREED):
                 return self._mismatch(rank, peer)
         if lost := self.words[_LOST]:
             return rank_lost(lost - 1)
-        first = layout.ABORTED // layout.WORD
-        if aborted := [rank for place, rank in enumerate(ranks) if self.words[first + place]]:
+        if aborted := self._flagged(layout.ABORTED):
             message = f"the Comm was aborted by {name_ranks(aborted)}; make a new one"
             return YaliError(message, ranks=aborted)
 
@@ -95,6 +116,13 @@ class Board:
             time.sleep(_SETTLE_SECONDS)
         waits = [pair for pair in pairs if self._report(*pair, layout.WAITED)]
         waiting, awaited = {rank for rank, _ in waits}, {peer for _, peer in waits}
+        if left := awaited.intersection(self._flagged(layout.LEFT)):
+            return CommTimeout(
+                f"{name_ranks(left)} {'has' if len(left) == 1 else 'have'} left, by closing the "
+                "Comm or exiting, before a call that others made; look at its log, and make the "
+                "same calls on every rank",
+                ranks=left,
+            )
         # A rank that was itself waiting is a link in the chain, not its cause.
         culprits = awaited - waiting or awaited
         return CommTimeout(
@@ -103,6 +131,10 @@ class Board:
             "or pass a longer timeout",
             ranks=culprits,
         )
+
+    def _flagged(self, flags: int) -> list[int]:
+        first = flags // layout.WORD
+        return [rank for place, rank in enumerate(self._members) if self.words[first + place]]
 
     def _report(self, rank: int, peer: int, field: int) -> int:
         index = self._members.index(rank) * layout.MAX_RANKS + self._members.index(peer)

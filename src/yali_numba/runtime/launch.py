@@ -74,7 +74,7 @@ class Launch(NamedTuple):
             signature_high=high,
             root=self.root,
             can_overlap_next_call=int(2 * self.blocks(threads) <= most_blocks[self.plan.kernel]),
-            **own | {"send_region": PRIVATE, "recv_region": PRIVATE} | of_rank,
+            **own | {"send_region": PRIVATE, "recv_region": PRIVATE, "label": 0} | of_rank,
         )
 
     def _own_arguments(self) -> dict[str, int]:

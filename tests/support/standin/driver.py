@@ -7,6 +7,7 @@ import os
 import pickle
 import struct
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import partial
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from .hardware import Kernel, Mapping
 
 _GRANULE = 2 << 20
 _CONTEXTS = 0xC0000  # plus the GPU
+_GREEN = 0x100  # added to a context for each multiprocessor of a green one
 _IPC_HANDLE = struct.Struct("4q32x")  # process, descriptor, size, GPU
 _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
@@ -46,6 +48,7 @@ class Thing:
     gpu: int
     content: object = frozenset()  # for a stream or event, the kernels that it waits for
     captured: bool = False  # for an event, whether it was recorded in a capture
+    green: int = 0  # for a stream, the multiprocessors of its green context, which name it too
     number: int = field(default_factory=itertools.count(1).__next__)
 
 
@@ -72,7 +75,8 @@ class Driver:
         self.busy = False  # If so, querying an event runs nothing.
         self._mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
         self._stack, self._things, self._handles = [], {}, itertools.count(1 << 20, 16)
-        self._legacy = {gpu: Thing("stream", gpu) for gpu in hardware.visible}
+        self._functions = []
+        self._legacy = {}  # by context
         self._opened, self._reservations, self._callers = {}, {}, set()
 
     def install(self, patch):
@@ -114,10 +118,19 @@ class Driver:
         interface = array.__cuda_array_interface__
         return Array(interface["data"][0], int(np.prod(interface["shape"])), array.dtype)
 
-    def stream(self, index):
+    def stream(self, index, green=0):
         handle = self._make("stream", self.hardware.visible[index])
+        self._things[handle].green = green
         self._callers.add(handle)
         return SimpleNamespace(cuda_stream=handle)
+
+    @contextmanager
+    def in_green_context(self, index, multiprocessors):
+        self._stack.append(_CONTEXTS + self.hardware.visible[index] + _GREEN * multiprocessors)
+        try:
+            yield
+        finally:
+            self._stack.pop()
 
     def replace_stream(self, handle, index):
         """Destroy a stream, whose queued kernels still run, and give its handle to a new one."""
@@ -137,7 +150,7 @@ class Driver:
 
     def _gpu(self):
         self.require(self._stack and self._stack[-1], "no context is current")
-        return self._stack[-1] - _CONTEXTS
+        return (self._stack[-1] - _CONTEXTS) % _GREEN
 
     def _make(self, kind, gpu, content=frozenset()):
         handle = next(self._handles)
@@ -146,7 +159,8 @@ class Driver:
 
     def _get(self, handle, kind, *, anywhere=False):
         if kind == "stream" and int(handle) in (0, 1):
-            return self._legacy[self._gpu()]
+            stream = Thing("stream", self._gpu(), green=(self._stack[-1] - _CONTEXTS) // _GREEN)
+            return self._legacy.setdefault(self._stack[-1], stream)
         thing = self._things.get(int(handle))
         self.require(thing and thing.kind == kind, f"{int(handle):#x} is not a live {kind}")
         self.require(anywhere or thing.gpu == self._gpu(), f"a {kind} is in the wrong context")
@@ -163,6 +177,10 @@ class Driver:
 
     def cuDriverGetVersion(self):
         return 13000
+
+    def cuGetProcAddress(self, name, version, flags):
+        self._functions.append(ctypes.CFUNCTYPE(ctypes.c_int)(lambda: self._call(name.decode())[0]))
+        return ctypes.cast(self._functions[-1], ctypes.c_void_p).value, 0
 
     def cuDeviceGetCount(self):
         return len(self.hardware.visible)
@@ -231,7 +249,14 @@ class Driver:
         self._destroy("stream", stream)
 
     def cuStreamGetCtx(self, stream):
-        return cu.CUcontext(_CONTEXTS + self._get(stream, "stream", anywhere=True).gpu)
+        stream = self._get(stream, "stream", anywhere=True)
+        return cu.CUcontext(_CONTEXTS + stream.gpu + _GREEN * stream.green)
+
+    def cuStreamGetGreenCtx(self, stream):
+        return cu.CUgreenCtx(self._get(stream, "stream", anywhere=True).green)
+
+    def cuGreenCtxGetDevResource(self, green, kind):
+        return SimpleNamespace(sm=SimpleNamespace(smCount=int(green)))
 
     def cuStreamGetCaptureInfo(self, stream):
         self._get(stream, "stream", anywhere=True)
@@ -259,7 +284,7 @@ class Driver:
 
     def cuStreamWaitEvent(self, stream, event, flags):
         event = self._get(event, "event", anywhere=True)
-        crosses = int(stream) in self.capturing and not event.captured
+        crosses = int(stream) in self.capturing and not (event.captured or flags)
         self.require(not crosses, "a capture waited for an event outside it")
         self._get(stream, "stream").content |= event.content
 

@@ -69,6 +69,7 @@ class Harness:
             areas.add(Area(state.address, layout.STATE_BYTES, f"rank {rank}'s state"))
             areas.add_workspace(rank, runtime.workspaces.address + rank * layout.WORKSPACE_BYTES)
         self._arrays: list[Any] = []
+        self.stream = 0  # which of its rank's streams work is queued on
 
     def array(self, name: str, count: int, dtype: Any, offset: int = 0) -> Any:
         """An array that kernels may touch, `offset` elements past an aligned address."""
@@ -82,7 +83,7 @@ class Harness:
     def launch(self, rank: int, launch: Launch, *arrays: Any, private: bool = False) -> None:
         """With `private`, as if peers could not address these arrays."""
         buffers = [ABSENT if array is None else describe(array) for array in arrays]
-        self.runtime.enqueue(launch, rank, *buffers, private=private)
+        self.runtime.enqueue(launch, rank, *buffers, private=private, stream=self.stream)
 
     def write(self, rank: int, array: Any, values: Any) -> None:
         """A kernel of the caller's that fills an array."""
@@ -126,6 +127,10 @@ class Harness:
         self.model.observer = count
         self._queue(_ABORTER, abort)
 
+    def leave(self, rank: int) -> None:
+        """Have the rank's host say, once its calls are done, that it will make no more."""
+        self._queue(rank, lambda: self._host_board.leave([rank]))
+
     def watch_board(self) -> None:
         """Have a host thread wait for the alarm, and diagnose it while the kernels still run."""
 
@@ -146,7 +151,9 @@ class Harness:
         self.scheduler.run()
 
     def _queue(self, rank: int, body: Callable[[], None]) -> None:
-        grid = Grid(body, 1, 1, 0, self.runtime.board.timeout_ns, overlaps=False)
+        grid = Grid(
+            body, 1, 1, 0, self.runtime.board.timeout_ns, overlaps=False, stream=self.stream
+        )
         self.scheduler.enqueue(rank, grid)
 
     def _touch(self, array: Any, writes: bool) -> Any:

@@ -24,6 +24,7 @@ class Model:
         self.areas = Areas()
         self.observer: Observer = lambda access, version: None
         self.has_failed: Callable[[], bool] = lambda: False
+        self.arrays_race_in_failure = True  # A failed call's results are undefined anyway.
         self.tolerated: list[Race] | None = None  # a list here takes races in place of raising
         self._assumptions = assumptions
         self._random = random.Random(seed)
@@ -149,7 +150,7 @@ class Model:
         cell = self._cell(access, nbytes)
         self.observer(access, version)
         race = cell.record(access, self.order.views[access.thread].clock)
-        if race and not (cell.area.is_array and self.has_failed()):
+        if race and not (cell.area.is_array and self.arrays_race_in_failure and self.has_failed()):
             self._report(race)
 
     def _report(self, race: Race | None) -> None:

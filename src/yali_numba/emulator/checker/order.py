@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..scheduler import Block, Kernel, Thread
+from ..scheduler import Block, Kernel, Stream, Thread
 from .access import Access
 
 _NONE = -1
@@ -56,7 +56,7 @@ class Order:
         self.views: defaultdict[Thread, View] = defaultdict(View)
         self._assumptions = assumptions
         self._events = 0
-        self._streams: defaultdict[int, int] = defaultdict(int)  # by rank: its completed launches
+        self._streams: defaultdict[Stream, int] = defaultdict(int)  # their completed launches
         self._launches: defaultdict[Kernel, int] = defaultdict(int)  # each one's own events
         self._flushed: defaultdict[Domain, int] = defaultdict(int)  # before any fence so far
 
@@ -141,14 +141,14 @@ class Order:
 
     def follow_stream(self, thread: Thread) -> None:
         view = self.views[thread]
-        view.inherited = self._streams[thread.block.kernel.rank]
+        view.inherited = self._streams[thread.block.kernel.stream]
         view.clock |= view.inherited
 
     def complete(self, kernel: Kernel, threads: Iterable[Thread]) -> None:
         clock = self._launches.pop(kernel, 0)
         for thread in threads:
             clock |= self.views.pop(thread, View()).clock
-        self._streams[kernel.rank] |= clock
+        self._streams[kernel.stream] |= clock
 
 
 def join(one: Fenced, other: Fenced) -> Fenced:

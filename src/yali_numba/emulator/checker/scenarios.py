@@ -194,9 +194,32 @@ def _stay_away(harness: Harness, exercise: Exercise) -> None:
     _expect_failure(harness, "rank 1 kept rank 0")
 
 
+def _leave(harness: Harness, exercise: Exercise) -> None:
+    """A rank leaves after one call. That one stands, and the next fails before any time passes."""
+    results = [exercise.queue(harness, rank, 1 + rank) for rank in (0, 1)]
+    harness.leave(1)
+    exercise.queue(harness, 0, 1)
+    _expect_failure(harness, "rank 1 has left")
+    if not np.equal(results, 3).all():
+        raise WrongOutcome("a call failed though its rank had made it before leaving")
+
+
+def _overlap(harness: Harness, exercise: Exercise) -> None:
+    """Rank 0 makes two calls on two streams, and neither can end before both have begun."""
+    harness.scheduler.timeouts_allowed = 1  # for a block that waits for its launch's tickets
+    harness.stall(1)
+    results = [exercise.queue(harness, rank, 1) for rank in (0, 1)]
+    results.append(exercise.queue(harness, 1, 1))
+    harness.stream = 1
+    results.append(exercise.queue(harness, 0, 1))
+    _expect_failure(harness, "two calls of rank 0 ran at once")
+    if not np.isnan(results[2]).all():
+        raise WrongOutcome("a peer got a result from each of two calls that overlapped")
+
+
 def _turn_up_late(harness: Harness, exercise: Exercise) -> None:
     """The late rank must keep off the arrays of one that gave up, whose next call must drain."""
-    harness.model.has_failed = lambda: False
+    harness.model.arrays_race_in_failure = False
     harness.oversleep(1)
     for rank in (0, 1):
         exercise.queue(harness, rank, 1)
@@ -259,6 +282,9 @@ def scenarios() -> Iterator[Scenario]:
     yield Scenario(
         "a rank turns up late", 2, partial(_turn_up_late, exercise=Exercise("flash", 32))
     )
+    yield Scenario("a rank leaves", 2, partial(_leave, exercise=Exercise("packet", 4)))
+    for exercise in Exercise("push", 64, lanes=2), Exercise("staged", 32):
+        yield Scenario(f"{exercise}, twice at once", 2, partial(_overlap, exercise=exercise))
     for kernel in "push_norm", "push2_norm", "staged_norm":
         # A block has several rows, or rounds, and the third call has the first one's buffer.
         rows = Exercise(kernel, 192, "allreduce_rmsnorm", tokens=3)

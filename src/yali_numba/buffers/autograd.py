@@ -1,0 +1,89 @@
+"""Telling torch's autograd of the tensors that a call writes, which it cannot see for itself.
+
+Their versions go up, so a backward pass that saved one raises. And where a gradient could flow
+through the call, its results get a history that raises if one does. A call that is never
+differentiated, such as that of a loss for the log, goes on working.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from ..protocol.collectives import CollectiveSpec
+
+
+def _base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_history(tensor: Any) -> bool:
+    """A leaf has none, and writing it only gives it a new value, as an optimiser does."""
+    base = _base_of(tensor)
+    return bool(base.requires_grad and not base.is_leaf)
+
+
+class Autograd:
+    """For a Comm of a process that has imported torch."""
+
+    def __init__(self, ranks: Sequence[int], *, refuses_gradients: bool = True) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._ranks, self._refuses_gradients = ranks, refuses_gradients
+        self.bump_versions: Callable[[Sequence[Any]], None] = self._torch._C._increment_version
+
+    def only_bumps_recv(self, spec: CollectiveSpec, given: Sequence[Any]) -> bool:
+        """Whether `after_call` comes to no more than that for these torch tensors, in any mode."""
+        return spec.writes_recv_alone and not self._sources(given)
+
+    def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> None:
+        results = [each for array, each in zip(spec.arrays, given) if array.written]  # noqa: B905
+        written = self._tensors(results, root if spec.rooted else None)
+        self.bump_versions(written)
+        if self._torch.is_grad_enabled() and (sources := self._sources(given)):
+            _refuse_gradients(spec.name, written, sources)
+
+    def _sources(self, given: Sequence[Any]) -> list[Any]:
+        tensors = self._tensors(given, None) if self._refuses_gradients else ()
+        return [tensor for tensor in tensors if tensor.requires_grad]
+
+    def _tensors(self, arguments: Sequence[Any], skipped_rank: int | None) -> list[Any]:
+        found, tensor_type = [], self._torch.Tensor
+        for argument in arguments:
+            arrays = argument if isinstance(argument, list | tuple) else (argument,)
+            for rank, array in zip(self._ranks, arrays):  # noqa: B905 - strict= costs 0.2 us
+                if rank != skipped_rank and isinstance(array, tensor_type):
+                    found.append(array)
+        return found
+
+
+def _refuse_gradients(collective: str, written: Sequence[Any], sources: Sequence[Any]) -> None:
+    # Whole arrays, since torch refuses to give some views a history once their base is written.
+    bases = {id(base): base for base in map(_base_of, written)}
+    sources = list(map(_base_of, sources))
+    for base in bases.values():
+        if not (base.is_floating_point() or base.is_complex()) or base.is_inference():
+            continue
+        # One refusal is enough. More would keep the graph of every step for as long as the tensor.
+        is_refused = isinstance(base.grad_fn, _refusal()._backward_cls)
+        if not is_refused and (has_history(base) or not base.requires_grad):
+            _refusal().apply(collective, base, *sources)
+
+
+@cache
+def _refusal() -> Any:
+    class WrittenByYali(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, collective: str, written: Any, *sources: Any) -> Any:
+            ctx.collective = collective
+            ctx.mark_dirty(written)
+            return written
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Any) -> None:
+            raise RuntimeError(
+                f"Comm.{ctx.collective} wrote a tensor on the way to this gradient, and has no "
+                "gradient itself; use the ops in yali_numba.torch, which have one, or make the "
+                "call under torch.no_grad() or in an autograd.Function of your own"
+            )
+
+    return WrittenByYali
