@@ -1,6 +1,7 @@
 """The torch.library ops, in eager mode, under torch.compile and in CUDA graphs."""
 
 import gc
+from unittest import mock
 
 import pytest
 
@@ -8,7 +9,7 @@ import yali_numba as yali
 
 torch = pytest.importorskip("torch")
 
-from yali_numba.torch import allreduce, allreduce_  # noqa: E402
+from yali_numba.torch import allreduce, allreduce_, allreduce_rmsnorm  # noqa: E402
 
 
 def inputs(device, seed=0):
@@ -81,6 +82,64 @@ def test_a_function_compiles_as_one_graph_for_each_comm(backend):
     for seed in range(2):  # The first Comm is closed by the time that the second is used.
         with yali.Comm(["cpu"] * 2) as comm:
             check_layer(compiled(inputs("cpu", seed), comm), inputs("cpu", seed))
+
+
+def calls_of_many_sizes(xs, weights, comm):
+    """No result is used before the end, and most never. A call's size tells which it is."""
+    allreduce([x[:1] + 1 for x in xs], comm)
+    kept = allreduce_([x[:2] * 2 for x in xs], comm)
+    allreduce_([x[:3] + 2 for x in xs], comm, op="max")
+    normed, _ = allreduce_rmsnorm([x[:4] for x in xs], [x[:4] for x in xs], weights, comm)
+    allreduce_rmsnorm(xs, xs, xs, comm)
+    allreduce([x[:6] for x in xs], comm)
+    return normed[0] + 1, kept[0] * 3
+
+
+@pytest.mark.parametrize(
+    ("backend", "trains"),
+    [("eager", False), ("aot_eager", True), pytest.param("inductor", True, marks=pytest.mark.slow)],
+)
+def test_the_compiler_neither_drops_nor_reorders_a_call(backend, trains):
+    xs, weights = ([torch.ones(n, requires_grad=trains) for _ in range(2)] for n in (7, 4))
+    compiled = torch.compile(calls_of_many_sizes, fullgraph=True, backend=backend)
+    with yali.Comm(["cpu"] * 2) as comm, mock.patch.object(comm, "_call", wraps=comm._call) as call:
+        assert compiled(xs, weights, comm)[1].tolist() == [12, 12]
+    assert [len(each.args[1][0][0]) for each in call.call_args_list] == [1, 2, 3, 4, 7, 6]
+
+
+@pytest.mark.slow
+def test_inductor_caches_a_graph_that_holds_the_ops(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    counters = torch._dynamo.utils.counters["inductor"]
+    with yali.Comm(["cpu"] * 2) as comm:
+        for _ in range(2):
+            torch.compiler.reset()
+            hits = counters["fxgraph_cache_hit"]
+            compiled = torch.compile(lambda xs: allreduce(xs, comm), fullgraph=True)
+            assert compiled(inputs("cpu"))[0].equal(sum(inputs("cpu")))
+    assert counters["fxgraph_cache_hit"] == hits + 1
+
+
+def test_an_op_with_no_gradient_compiles_until_one_is_asked_for():
+    xs = [x.requires_grad_() for x in inputs("cpu")]
+    with yali.Comm(["cpu"] * 2) as comm:
+        compiled = torch.compile(allreduce, fullgraph=True, backend="aot_eager")
+        largest, _ = compiled(xs, comm, op="max")
+        with pytest.raises(NotImplementedError, match="op='max' has no gradient"):
+            largest.sum().backward()
+
+
+@pytest.mark.gpu
+def test_inductors_own_cuda_graphs_hold_the_ops():
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    counters = torch._dynamo.utils.counters["inductor"]
+    skips = counters["cudagraph_skips"]
+    with yali.Comm([0, 0], timeout=20) as comm:
+        for seed in range(4):
+            if seed == 3:  # By now it replays, and so makes no call from Python.
+                comm._call = None
+            check_layer(compiled(inputs(0, seed), comm), inputs(0, seed))
+        assert counters["cudagraph_skips"] == skips
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ NO_NCCL = {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 if "YALI_VLLM" in os.environ:  # Only in the launched processes, as vLLM changes torch for good.
     from support.vllm_worker.groups import HIDDEN, calls_on_comms, configure, worker
-    from support.vllm_worker.model import Blocks
+    from support.vllm_worker.model import Blocks, Independent
 
     # isort: split
     from vllm.compilation.passes import pass_manager
@@ -226,6 +226,24 @@ def a_compiled_model_is_fused_and_keeps_its_results(me):
             same(of_fewer.float(), result[3:].float())
         same(results[-1], wanted[-1])
         assert not donated.equal(residual), "the op got a copy, which costs a launch"
+
+
+def the_compiler_neither_drops_nor_reorders_a_call(me):
+    with worker(me) as vllm:
+        model = Independent(vllm_config=vllm.config)
+        x = _whole_numbers(me.rank, 5, HIDDEN)
+        with set_forward_context(None, vllm.config), calls_on_comms() as calls:
+            first, last = model(x)
+        assert calls == [
+            "allreduce",
+            "allgather",
+            "allreduce_rmsnorm",
+            "reduce_scatter",
+            "allreduce",
+        ]
+        total = sum(_whole_numbers(rank, 5, HIDDEN) for rank in range(me.world))
+        same(last, 3 * total)
+        same(first[:, :HIDDEN], _whole_numbers(0, 5, HIDDEN) * 2 + 1)
 
 
 def _replays_in_vllms_capture(me):

@@ -72,13 +72,45 @@ def test_a_repeated_call_is_not_taken_for_one_with_other_arguments(device):
                 assert not torch.equal(first, call(scale=scales, **change))
 
 
-def test_a_lone_rank_passes_bare_tensors_and_a_gradient_is_refused():
-    send, residual, weight = torch.ones(2, 4), torch.ones(2, 4), torch.nn.Parameter(torch.ones(4))
+def test_a_lone_rank_passes_bare_tensors():
     with yali.Comm(["cpu"]) as comm:
-        out, residual = allreduce_rmsnorm(send, residual, weight, comm, eps=0)
+        out, residual = allreduce_rmsnorm(*torch.ones(2, 2, 4), torch.ones(4), comm, eps=0)
     assert (out == 1).all() and (residual == 2).all()
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        out.sum().backward()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_it_takes_parameters_and_has_the_gradients_of_torchs_own_norm(compiles):
+    sends, residuals, weights = inputs("cpu")
+    given = [[x.requires_grad_() for x in part] for part in (sends, residuals)]
+    given.append(list(map(torch.nn.Parameter, weights)))
+
+    def gradients(outs, sums):
+        loss = sum((x * torch.arange(8.0)).sin().sum() for x in [*outs, sums[0]])
+        return torch.autograd.grad(loss, [x for part in given for x in part])
+
+    sums = [sum(sends) + residual for residual in residuals]
+    outs = [torch.rms_norm(x, [8], w + 1, 0.1) for x, w in zip(sums, given[2], strict=True)]
+    fused = allreduce_rmsnorm
+    if compiles:
+        fused = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    with yali.Comm(["cpu"] * 2) as comm:
+        ours = gradients(*fused(*given, comm, eps=0.1, weight_bias=1.0))
+    torch.testing.assert_close(ours, gradients(outs, sums), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])  # The compiler traces the second's kernel.
+@pytest.mark.parametrize(
+    ("shapes", "told"),
+    [
+        ([(4, 6), (4, 6), (4,)], r"weight has shape \(4,\) and send \(4, 6\)"),
+        ([(4, 6), (4, 6), (12,)], "weight has shape"),
+        ([(4, 6), (4, 6), ()], "weight has shape"),
+        ([(4, 6), (6, 4), (6,)], r"residual has shape \(6, 4\) and send \(4, 6\)"),
+    ],
+)
+def test_shapes_that_only_have_the_right_counts_are_refused(device, shapes, told):
+    with yali.Comm(["cpu"]) as comm, pytest.raises(ValueError, match=told):
+        allreduce_rmsnorm(*(torch.ones(shape, device=device) for shape in shapes), comm)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from vllm.compilation.decorators import support_torch_compile
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
@@ -41,3 +42,21 @@ class Blocks(nn.Module):
             out, residual = norm(total, residual)
             results.append(self.quantize(out, self.scale)[0] if name == "fp8" else out)
         return *results, residual
+
+
+@support_torch_compile
+class Independent(nn.Module):
+    """No call needs another's result, two results are never used, and the rest only at the end."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__()
+        self.norm = RMSNorm(HIDDEN)
+
+    def forward(self, x: torch.Tensor):
+        group = get_tp_group()
+        group.all_reduce(x + 1)
+        gathered = group.all_gather(x * 2)
+        normed, _ = self.norm(group.all_reduce(x - 1), x * 5)
+        group.reduce_scatter(x + 2)
+        last = group.all_reduce(x * 3) + normed.isnan()
+        return gathered + 1, last

@@ -1,41 +1,36 @@
 """Collectives as torch.library ops, which torch.compile traces without a graph break.
 
-A graph can hold a string but not a Comm, so the ops take the Comm's name.
+A graph can hold a string but not a Comm, so the ops take the Comm's name. They are declared to have
+an effect, as printing has. A rank that has no use for a result must still make the call, and in its
+place among the others, or its peers would pair it with the wrong one.
 """
 
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ...buffers.autograd import has_history
 from ...comm import Comm
-from ...errors import CommClosed
+from ...engine.names import comm_named
+from .inductor import keep_in_order
 from .tensors import writable
 
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])
 
 
-def _comm_named(name: str) -> Comm:
-    comm = Comm._by_name.get(name)
-    if comm is None:
-        raise CommClosed("the Comm that this graph was made with is gone; keep a reference to it")
-    return comm
-
-
 @torch.library.custom_op("yali::allreduce", mutates_args=())
 def _allreduce(tensors: list[Tensor], comm: str, op: str) -> list[Tensor]:
-    results = _allreduce_shapes(tensors, comm, op)
-    _comm_named(comm).allreduce([tensor.contiguous() for tensor in tensors], results, op=op)
+    results = _like(tensors)
+    comm_named(comm).allreduce([tensor.contiguous() for tensor in tensors], results, op=op)
     return results
 
 
-@torch.library.custom_op("yali::allreduce_", mutates_args=("tensors",))
-def _allreduce_in_place(tensors: list[Tensor], comm: str, op: str) -> None:
-    with writable(tensors) as dense:
-        _comm_named(comm).allreduce(dense, op=op)
-
-
-def _allreduce_shapes(tensors: list[Tensor], comm: str, op: str) -> list[Tensor]:
+@_allreduce.register_fake
+def _trace_allreduce(tensors: list[Tensor], comm: str, op: str) -> list[Tensor]:
+    keep_in_order(torch.ops.yali.allreduce.default)
     return _like(tensors)
 
 
@@ -46,15 +41,42 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[list[Tensor], None, None]:
     """Every rank's result depends on every rank's input, so the gradients are reduced alike."""
     if ctx.op not in ("sum", "avg"):
-        raise NotImplementedError(
-            f"allreduce with op={ctx.op!r} has no gradient; use sum or avg, or detach the input"
-        )
+        return _refuse_gradient(gradients, ctx.op), None, None
     return _allreduce(gradients, ctx.comm, ctx.op), None, None
 
 
-_allreduce.register_fake(_allreduce_shapes)
+@torch.library.custom_op("yali::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradients: list[Tensor], op: str) -> list[Tensor]:
+    """An op, because the compiler traces a backward pass whether or not it will ever run."""
+    raise NotImplementedError(
+        f"allreduce with op={op!r} has no gradient; use sum or avg, or detach the input"
+    )
+
+
 _allreduce.register_autograd(_backward, setup_context=_remember)
+_allreduce.register_effect(EffectType.ORDERED)
+_refuse_gradient.register_fake(lambda gradients, op: _like(gradients))
+
+
+@torch.library.custom_op("yali::allreduce_", mutates_args=("tensors",))
+def _allreduce_in_place(tensors: list[Tensor], comm: str, op: str) -> None:
+    with writable(tensors) as dense:
+        comm_named(comm).allreduce(dense, op=op)
+
+
+def _allreduce_and_copy(tensors: list[Tensor], comm: str, op: str) -> None:
+    for tensor, result in zip(tensors, _allreduce(tensors, comm, op), strict=True):
+        tensor.copy_(result)
+
+
+def _when_compiled(mode: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> None:
+    """An op that writes its arguments can have no effect. The compiler removes most such copies."""
+    with mode:
+        _allreduce_and_copy(*arguments, **keywords)
+
+
 _allreduce_in_place.register_fake(lambda tensors, comm, op: None)
+_allreduce_in_place.register_torch_dispatch(FunctionalTensorMode, _when_compiled)
 
 
 @torch.library.custom_op("yali::allreduce_rmsnorm", mutates_args=())
@@ -66,20 +88,60 @@ def _allreduce_rmsnorm(
     eps: float,
     weight_bias: float,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    outs, new_residuals = _allreduce_rmsnorm_shapes(sends, residuals)
+    outs, new_residuals = _new_results(sends, residuals, weights)
     sends, residuals, weights = (
         [tensor.contiguous() for tensor in tensors] for tensors in (sends, residuals, weights)
     )
     arrays = sends, outs, residuals, new_residuals, weights, None, None
-    _comm_named(comm)._call_with_norm(arrays, eps, weight_bias, None, None)
+    comm_named(comm)._call_with_norm(arrays, eps, weight_bias, None, None)
     return outs, new_residuals
 
 
 @_allreduce_rmsnorm.register_fake
-def _allreduce_rmsnorm_shapes(
-    sends: list[Tensor], residuals: list[Tensor], *rest: Any
+def _trace_allreduce_rmsnorm(*arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
+    keep_in_order(torch.ops.yali.allreduce_rmsnorm.default)
+    return _new_results(*arguments[:3])
+
+
+def _new_results(
+    sends: list[Tensor], residuals: list[Tensor], weights: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
+    """A Comm goes by counts alone, and would normalise across rows whose length is not weight's."""
+    for send, residual, weight in zip(sends, residuals, weights, strict=False):
+        if residual.shape != send.shape:
+            raise ValueError(
+                f"residual has shape {tuple(residual.shape)} and send {tuple(send.shape)}; "
+                "they must be the same"
+            )
+        if not weight.dim() or send.shape[-weight.dim() :] != weight.shape:
+            raise ValueError(
+                f"weight has shape {tuple(weight.shape)} and send {tuple(send.shape)}; "
+                "weight must have the last dimensions of send, which are those normalised"
+            )
     return _like(sends), _like(residuals)
+
+
+def _remember_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, _, weights, ctx.comm, ctx.eps, ctx.weight_bias = inputs
+    ctx.save_for_backward(*output[1], *weights)
+
+
+def _norm_backward(ctx: Any, of_outs: list[Tensor], of_residuals: list[Tensor]) -> tuple[Any, ...]:
+    """Each rank's own through the norm and the add, in float32, and then through the sum."""
+    saved, to_residuals, to_weights = ctx.saved_tensors, [], []
+    for index, (of_out, of_residual) in enumerate(zip(of_outs, of_residuals, strict=True)):
+        rows, weight = saved[index].float(), saved[len(of_outs) + index]
+        across = tuple(range(-weight.dim(), 0))
+        factor = (rows.square().mean(across, keepdim=True) + ctx.eps).rsqrt()
+        normed, of_normed = rows * factor, of_out * (weight.float() + ctx.weight_bias)
+        of_rows = factor * (of_normed - normed * (of_normed * normed).mean(across, keepdim=True))
+        to_residuals.append((of_rows + of_residual).to(weight.dtype))
+        to_weights.append((of_out * normed).sum_to_size(weight.shape).to(weight.dtype))
+    return _allreduce(to_residuals, ctx.comm, "sum"), to_residuals, to_weights, None, None, None
+
+
+_allreduce_rmsnorm.register_autograd(_norm_backward, setup_context=_remember_norm)
+_allreduce_rmsnorm.register_effect(EffectType.ORDERED)
 
 
 def _like(tensors: list[Tensor]) -> list[Tensor]:
@@ -107,7 +169,9 @@ def allreduce(tensor: Tensors, comm: Comm, *, op: str = "sum") -> Tensors:
 
 def allreduce_(tensor: Tensors, comm: Comm, *, op: str = "sum") -> Tensors:
     """Like `allreduce`, in place. Returns `tensor`."""
-    _allreduce_in_place(_listed(tensor), _name_of(comm), op)
+    tensors = _listed(tensor)
+    is_differentiated = torch.is_grad_enabled() and any(has_history(each) for each in tensors)
+    (_allreduce_and_copy if is_differentiated else _allreduce_in_place)(tensors, _name_of(comm), op)
     return tensor
 
 

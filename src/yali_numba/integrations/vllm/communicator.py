@@ -10,7 +10,7 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from ..._version import __version__
 from ...comm import Comm
 from ...util.log import logger
-from .op import COMMS
+from .op import COMMS, keep_collectives
 from .service import Service, decide
 
 # torch's default for NCCL, which is what vLLM's groups have unless they are given a timeout.
@@ -41,6 +41,7 @@ class YaliCommunicator(CudaCommunicator):
         # Nothing else is served, so no later call compiles or loads, under capture or in traffic.
         self.comm.warmup(service.dtypes, collectives=service.limits)
         self.service, COMMS[self.unique_name] = service, self.comm
+        keep_collectives(config.compilation_config)
         # vLLM keys its cache of compiled graphs on this. One made without us would bypass us, and
         # one made with us needs this Comm.
         config.additional_config["yali_numba"] = __version__
@@ -81,6 +82,8 @@ class YaliCommunicator(CudaCommunicator):
         return self.comm.reduce_scatter(parts, parts.new_empty(parts.shape[1:]))
 
     def destroy(self) -> None:
-        if comm := COMMS.pop(self.unique_name, None):
-            comm.close()
-        super().destroy()
+        try:
+            if comm := COMMS.pop(self.unique_name, None):
+                comm.close()
+        finally:
+            super().destroy()

@@ -57,9 +57,14 @@ class YaliFusionPass(VllmInductorPass):
             for node in graph.nodes
             if (found := _match(_QUANTIZED, node)) and _is_static_scale(found["scale"])
         }
+        replaced = []
         for node in list(graph.nodes):
             if arguments := self._arguments(node):
+                replaced.append(node.args[0])
                 _fuse(node, arguments, quantized)
+        graph.eliminate_dead_code()  # It leaves every all-reduce, used or not.
+        for all_reduce in replaced:
+            graph.erase_node(all_reduce)
 
     def _arguments(self, node: fx.Node) -> _Arguments | None:
         """None unless the node is a norm of a sum, and one that the op would accept."""
@@ -97,7 +102,6 @@ def _is_static_scale(node: fx.Node) -> bool:
 def _fuse(
     norm: fx.Node, arguments: _Arguments, quantized: dict[fx.Node, tuple[fx.Node, fx.Node]]
 ) -> None:
-    """The nodes that this leaves unused are removed by vLLM's clean-up."""
     results = {user.args[1]: user for user in norm.users}
     old_out, old_residual = results.get(0), results.get(1)
     if old_out in quantized and len(old_out.users) == 1:
