@@ -1,5 +1,6 @@
 """`mem_pool`, whose allocator is tested through its C functions where there is no GPU."""
 
+import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -36,8 +37,11 @@ class Allocator:
         self._slab.free.ctypes(address, nbytes, 0, stream)
 
 
-def new_allocator():
-    return Allocator(slab_module.Slab(BASE, PAGES * PAGE))
+def new_allocator(pages=PAGES, wait=lambda: 0):
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(wait)
+    slab_module.keep_forever(function)
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    return Allocator(slab_module.Slab(BASE, pages * PAGE, address))
 
 
 @pytest.fixture(scope="module")
@@ -81,17 +85,21 @@ def test_freed_neighbours_make_room_for_one_large_request(allocator):
     allocator.free(BASE, PAGES * PAGE)
 
 
-def test_memory_that_a_stream_may_still_use_goes_to_no_other():
-    allocator, ours, other = new_allocator(), 0x5500_0000_1000, 0x5500_0000_2000
-    allocator.free(allocator.allocate(PAGES * PAGE, ours), PAGES * PAGE, ours)
-    assert not allocator.allocate(PAGE, other)
-    assert allocator.allocate(PAGE, ours) == BASE
+def test_memory_that_a_stream_may_still_use_goes_to_another_only_after_a_wait():
+    statuses, ours, other = [0, 1], 0x5500_0000_1000, 0x5500_0000_2000
+    allocator, most = new_allocator(wait=statuses.pop), (PAGES - 1) * PAGE
+    for _ in range(2):
+        assert allocator.allocate(most, ours) == BASE
+        allocator.free(BASE, most, ours)
+    assert allocator.allocate(PAGE, other) == BASE + most and len(statuses) == 2
+    assert not allocator.allocate(PAGE, other)  # That wait failed.
+    assert allocator.allocate(most, other) == BASE and not statuses
 
 
 @pytest.mark.slow
 def test_threads_never_get_the_same_memory():
     count = 1 << 13
-    allocator = Allocator(slab_module.Slab(BASE, count * 16 * PAGE))
+    allocator = new_allocator(count * 16)
     with ThreadPoolExecutor(4) as threads:
         taken = threads.map(
             lambda _: [allocator.allocate(16 * PAGE) for _ in range(count // 4)], range(4)

@@ -43,10 +43,11 @@ def mem_pool(comm_or_group: Any, nbytes: int) -> Any:
 
 def _pool_over(array: Any) -> Any:
     from ...gpu import shared
+    from ...gpu.driver import function_address
     from .slab import Slab, keep_forever
 
     buffer = describe(array)
-    slab = Slab(buffer.address, buffer.nbytes)
+    slab = Slab(buffer.address, buffer.nbytes, function_address("cuCtxSynchronize"))
     allocator = torch._C._cuda_customAllocator(slab.allocate.address, slab.free.address)
     keep_forever(allocator)  # Not every version of torch keeps it for as long as it calls it.
     with torch.cuda.device(buffer.device):

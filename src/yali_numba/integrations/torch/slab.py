@@ -46,14 +46,15 @@ class Slab:
     """`allocate(nbytes, device, stream)` gives an address, or 0 if there is no room.
 
     `free(address, nbytes, device, stream)` takes it back. Kernels on that stream may still be using
-    the memory, and nothing here waits for them, so only the same stream gets it again.
+    the memory, so another stream gets it only once there is no other room, and after `wait`. That
+    is the address of a C function, which waits for the GPU and gives 0.
     """
 
-    def __init__(self, address: int, nbytes: int) -> None:
+    def __init__(self, address: int, nbytes: int, wait: int) -> None:
         self._pages = np.full(nbytes // PAGE_BYTES, _FRESH, np.int64)
         self._lock: int = _new_lock()
         self.allocate, self.free = _compile(
-            address, self._pages.ctypes.data, len(self._pages), self._lock
+            address, self._pages.ctypes.data, len(self._pages), self._lock, wait
         )
         # torch may call `free` at any time, even while the interpreter clears its modules.
         keep_forever(self)
@@ -70,20 +71,28 @@ class Slab:
             _release(self._lock)
 
 
-def _compile(base: int, table: int, count: int, lock: int) -> tuple[Any, Any]:
+def _compile(base: int, table: int, count: int, lock: int, wait: int) -> tuple[Any, Any]:
+    wait_for_gpu = ctypes.CFUNCTYPE(ctypes.c_int)(wait)
+
     def allocate(nbytes: int, device: int, stream: int) -> int:
         pages, wanted = _as_pointer(table), (nbytes - 1) // PAGE_BYTES + 1
-        address = run = 0
+        last = -1
         _acquire(lock, 1)
-        for page in range(count):
-            run = run + 1 if pages[page] == _FRESH or pages[page] == stream else 0
-            if run and run == wanted:
-                for taken in range(page + 1 - run, page + 1):
-                    pages[taken] = _TAKEN
-                address = base + (page + 1 - run) * PAGE_BYTES
-                break
+        for may_wait in False, True:
+            run = 0
+            for page in range(count if last < 0 else 0):
+                state = pages[page]
+                fits = state >= _FRESH if may_wait else state in (_FRESH, stream)
+                run = run + 1 if fits else 0
+                if run and run == wanted:
+                    last = -1 if may_wait and wait_for_gpu() else page
+                    break
+        first = last + 1 - wanted
+        if last >= 0:
+            for page in range(first, last + 1):
+                pages[page] = _TAKEN
         _release(lock)
-        return address
+        return base + first * PAGE_BYTES if last >= 0 else 0
 
     def free(address: int, nbytes: int, device: int, stream: int) -> None:
         pages, first = _as_pointer(table), (address - base) // PAGE_BYTES
