@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -505,6 +506,110 @@ def compiled_code_may_call_the_group(rank):
             assert len(compiled) == graphs
 
 
+def autograd_hears_of_a_call_as_it_does_from_torchs_own_backends(rank):
+    with yali_group(rank) as group:
+        leaf = values(rank, rank.rank).requires_grad_()
+        for op in Op.SUM, Op.AVG:
+            dist.all_reduce(x := leaf * 1, op, group)
+            with pytest.warns(UserWarning, match="autograd kernel was not registered"):
+                x.sum().backward()
+        if _uses_kernels(rank):
+            product = leaf * (factor := values(rank, 0))
+            dist.all_reduce(factor, group=group)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                product.sum().backward()
+
+
+def a_premultiplied_sum_is_right_on_every_route(rank):
+    n, dtype = rank.world, torch.bfloat16
+    wanted = everyones(rank, 2 * n, dtype).sum(0) / 2
+    with yali_group(rank) as group:
+        for factor, async_op in (0.5, False), (torch.tensor([0.5]).to(rank.device, dtype), True):
+            options = {"op": dist._make_nccl_premul_sum(factor), "async_op": async_op}
+            x, y, whole = (values(rank, rank.rank, 2 * n, dtype) for _ in range(3))
+            part = torch.empty_like(x[:2])
+            with expect_kernels(group, _uses_kernels(rank)):
+                works = [dist.all_reduce(x, group=group, **options)]
+                works += [dist.reduce_scatter_tensor(part, whole, group=group, **options)]
+            works += [dist.reduce(y, 1, group=group, **options)]
+            for work in filter(None, works):
+                work.wait()
+            same(x, wanted)
+            same(part, wanted.chunk(n)[rank.rank])
+            same(whole, values(rank, rank.rank, 2 * n, dtype))
+            same(y, wanted if rank.rank == 1 else whole)
+
+
+def a_barrier_does_not_pair_with_another_threads_collective(rank):
+    """As beside an asynchronous checkpoint. The ranks come to the two in opposite orders."""
+    x = values(rank, rank.rank)
+    with yali_group(rank, seconds=20) as group, ThreadPoolExecutor(1) as thread:
+        time.sleep(0.1 * (rank.rank == 0))
+        call = thread.submit(
+            lambda: (time.sleep(0.3 * bool(rank.rank)), dist.all_reduce(x, group=group))
+        )
+        time.sleep(0.1 * (rank.rank == 0))
+        dist.barrier(group)
+        call.result()
+    same(x, everyones(rank).sum(0))
+
+
+def a_barrier_waits_for_its_own_threads_calls(rank):
+    with yali_group(rank) as group:
+        x = values(rank, rank.rank, 1 << 22)
+        dist.all_reduce(x, Op.AVG, group, async_op=True)
+        dist.barrier(group)
+        same(x.clone(), everyones(rank, 1 << 22).mean(0))
+
+
+def symmetric_memory_is_refused_by_name(rank):
+    import torch.distributed._symmetric_memory as symmetric
+
+    with yali_group(rank) as group, pytest.raises(RuntimeError, match='backend="nccl"'):
+        x = torch.empty(4) if rank.device == "cpu" else symmetric.empty(4, device=rank.device)
+        symmetric.rendezvous(x, group)
+
+
+def calls_on_our_kernels_follow_what_nccl_has_coalesced(rank):
+    """Each reads what the block writes, and only it is waited for."""
+    device, peer = torch.device(rank.device), 1 - rank.rank
+    with yali_group(rank) as group:
+        for async_op in False, True, False:
+            x, y = values(rank, rank.rank), values(rank, 9, 12)[::2]
+            _be_late(rank)
+            with dist._coalescing_manager(group, device, async_ops=True):
+                dist.reduce(x, 0, group=group, async_op=True)
+            if work := dist.broadcast(x, 0, group, async_op):
+                work.wait()
+            same(x, everyones(rank).sum(0))
+            _be_late(rank)
+            batch = [dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, y, peer, group)]
+            dist.batch_isend_irecv(batch)
+            if work := dist.all_reduce(y, group=group, async_op=async_op):
+                work.wait()
+            same(y, 2 * x)
+
+
+def a_replay_waits_for_an_async_call(rank):
+    with yali_group(rank, seconds=20) as group:
+        x, y, graph = values(rank, 0), values(rank, 0), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            for _ in range(100):  # so that a Comm of the user's would no longer look for a capture
+                dist.all_reduce(y.zero_(), group=group)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            dist.all_reduce(y, group=group)
+        for turn in range(1, 4):
+            x.copy_(values(rank, rank.rank) * turn)
+            y.copy_(values(rank, rank.rank) * 100)
+            torch.cuda.synchronize()
+            time.sleep(0.05 * rank.rank)
+            work = dist.all_reduce(x, group=group, async_op=True)
+            graph.replay()
+            work.wait()
+            same(x, everyones(rank).sum(0) * turn)
+            same(y, everyones(rank).sum(0) * 100)
+
+
 def switch_to_the_emulator(rank):
     os.environ.update(EMULATOR)
 
@@ -517,8 +622,13 @@ ANY_ROUTE = [
     a_graph_may_wait_for_an_eager_call,
     modes_and_the_profiler_see_each_call_once,
     a_changed_timeout_applies_to_the_next_call,
+    autograd_hears_of_a_call_as_it_does_from_torchs_own_backends,
+    a_premultiplied_sum_is_right_on_every_route,
 ]
 ON_GLOO = [
+    a_barrier_does_not_pair_with_another_threads_collective,
+    a_barrier_waits_for_its_own_threads_calls,
+    symmetric_memory_is_refused_by_name,
     ranks_may_all_send_before_they_receive,
     a_comm_takes_a_functional_result,
     an_async_call_on_the_cpu_returns_before_its_peers_come,
@@ -533,6 +643,9 @@ ON_A_GPU = [
     async_calls_run_in_order_whatever_their_route,
     an_input_that_is_dropped_outlives_its_async_call,
     calls_are_captured_in_a_graph,
+    a_replay_waits_for_an_async_call,
+    calls_on_our_kernels_follow_what_nccl_has_coalesced,
+    symmetric_memory_is_refused_by_name,
     a_bound_device_lets_groups_split,
     a_list_of_backends_means_what_it_says,
 ]

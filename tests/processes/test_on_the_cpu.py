@@ -2,10 +2,20 @@
 
 import pytest
 
-from processes import absence, death, death_elsewhere, disagreement, results, retry, zero_copy
+from processes import (
+    absence,
+    death,
+    death_elsewhere,
+    disagreement,
+    restarts,
+    results,
+    retry,
+    zero_copy,
+)
 
 from support.launch import launch, scenarios_in
 
+EMULATOR = {"YALI_TORCH_CPU": "emulator"}
 slow = pytest.mark.slow
 
 
@@ -32,8 +42,16 @@ def test_a_rank_that_dies_hangs_nobody(world, tmp_path):
     launch("bare", world, [*scenarios_in(death), direct], tmp_path).check()
 
 
+def test_torch_groups_are_left_and_made_again(tmp_path):
+    launch("bare", 2, scenarios_in(restarts), tmp_path, env=EMULATOR, timeout=120).check()
+
+
 def test_a_death_reaches_other_machines(tmp_path):
-    launch("bare", 4, [death_elsewhere.every_machine_names_a_killed_rank], tmp_path).check()
+    scenarios = [
+        death_elsewhere.every_machine_names_a_killed_rank,
+        death_elsewhere.every_machine_names_a_rank_that_left_before_a_call,
+    ]
+    launch("bare", 4, scenarios, tmp_path).check()
 
 
 @slow
@@ -43,6 +61,8 @@ def test_a_death_reaches_other_machines_whatever_its_place(tmp_path):
         for layout in ("abab", "abcd", "aaab", "abcc")
         for victim in range(4)
     ]
+    left = death_elsewhere.every_machine_names_a_rank_that_left_before_a_call
+    scenarios += [(left, {"layout": "abcd", "leaver": leaver}) for leaver in (0, 2)]
     launch("bare", 4, scenarios_in(death_elsewhere) + scenarios, tmp_path).check()
 
 

@@ -30,7 +30,8 @@ def test_ranks_agree_with_the_reference(check, transport):
 
 @each_transport
 def test_absent_and_disagreeing_ranks_hang_nobody(check, transport):
-    check("mpiexec", 2, scenarios_in(disagreement, absence, retry), transport=transport)
+    scenarios = scenarios_in(disagreement, absence, retry) + retry.UNDER_MPI[:1]
+    check("mpiexec", 2, scenarios, transport=transport)
 
 
 def test_three_ranks_under_torchrun(check):
@@ -59,7 +60,13 @@ def test_a_rank_that_dies_hangs_nobody(check, transport):
 
 
 def test_the_backend_names_a_killed_rank(check):
-    check("bare", 2, [death.the_torch_backend_names_a_killed_rank_at_once])
+    from processes import restarts
+
+    scenarios = [
+        death.the_torch_backend_names_a_killed_rank_at_once,
+        restarts.a_rank_that_destroys_a_group_before_a_call_is_named,
+    ]
+    check("bare", 2, scenarios)
 
 
 def test_a_gpu_counts_as_chosen_only_once_torch_has_a_context_on_it(check):

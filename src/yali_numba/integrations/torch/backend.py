@@ -7,20 +7,25 @@ call goes to our kernels or to that. The choice rests only on what all ranks sha
 import itertools
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ...comm import Comm
+from ...engine.engine import log_unseen
 from ...engine.internals import Internals
 from ...engine.startup import Options
+from ...errors import YaliError
 from ...group.torch import StoreCarrier
-from . import connecting, on_comm, on_gloo, operations
+from . import connecting, on_comm, on_gloo, operations, symmetric_memory
+from .barriers import Barriers
 from .batches import Block, PeerBatch
 from .making import CPU, CUDA, Parts, split_parts
-from .observers import count_modes, hide_from_dynamo, is_profiling, profiled, through_modes
+from .observers import hide_from_dynamo, is_profiling, is_watched, profiled, through_modes
 from .operations import Call, Operation, c10d
+from .premultiplied import PREMUL_SUM, as_plain_sum
 from .side_stream import SideStream
 from .tensors import are_plain, awaited, with_dense_tensors
 from .work import Joined, SideWork, Work
@@ -40,7 +45,7 @@ def _method(operation: Operation) -> Callable[..., Any]:
             if not are_plain(call.tensors):
                 return call.make_on(self._plain)
         serve = self._serve_for_graphs if _graphs_may_wait() else self._serve
-        return through_modes(call, self._plain, serve) if count_modes() else serve(call)
+        return through_modes(call, self._plain, serve) if is_watched(call) else serve(call)
 
     return hide_from_dynamo(method)
 
@@ -65,12 +70,14 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._comms: dict[str, Comm] = {}  # by kind of device, made at first use
         self._timeouts: dict[str, timedelta] = {}  # what those Comms were last told
         self._sides: dict[int, SideStream] = {}  # by GPU
+        self._barriers = Barriers(parts)
         self._block: Block | None = None
         self._peer_batch = PeerBatch()
         # The first of each of these occasions is a chance to connect NCCL, until one has served.
         self._chances = {"comm", "barrier"} if connecting.may_be_needed(parts) else set()
         self._splits = itertools.count()
         self._is_shut_down = False
+        symmetric_memory.refuse(ProcessGroupYali)
 
     allreduce = _method(operations.ALLREDUCE)
     allreduce_coalesced = _method(operations.ALLREDUCE_COALESCED)
@@ -103,6 +110,11 @@ class ProcessGroupYali(dist.ProcessGroup):
         """Every functional collective asks. Our base class would first search for an override."""
         return self._plain.group_name
 
+    @property
+    def watched_gloo(self) -> Any:
+        """The one whose connections close as soon as a rank destroys the group."""
+        return self._barriers.gloo
+
     def get_group_store(self) -> Any:
         return self._parts.store
 
@@ -125,16 +137,19 @@ class ProcessGroupYali(dist.ProcessGroup):
         if device.type == "cuda":
             self._connect_nccl("comm", device.index)
         store = c10d.PrefixStore(device.type, self._parts.store)
-        carrier = StoreCarrier(store, self._rank, self.size())
+        carrier = StoreCarrier(store, self._rank, self.size(), self.watched_gloo)
         comm = Comm._join(carrier, device, Options(timeout, "auto", None, None))
+        internals: Any = Internals(comm)
         # A SideWork holds the tensors, as NCCL's work does.
-        Internals(comm).calls.leave_tensors_to_caller()
+        internals.calls.leave_tensors_to_caller()
+        if device.type == "cuda":  # A replay is not on the side stream, where async calls wait.
+            internals.runtime.queues.order_replays()
         return comm
 
     def _connect_nccl(self, occasion: str, index: int | None) -> None:
         if occasion in self._chances:
             self._chances.remove(occasion)
-            if connecting.connect_nccl(self._parts, index):
+            if connecting.connect_nccl(self._parts, index, self.watched_gloo):
                 self._chances.clear()
 
     def _serve(self, call: Call) -> Any:
@@ -149,7 +164,7 @@ class ProcessGroupYali(dist.ProcessGroup):
         if body is None:
             if on_gpu:
                 return self._on_nccl(call, first.get_device())
-            work = on_gloo.run(self._plain, call) if first.is_cpu else call.make_on(self._plain)
+            work = self._on_gloo(call) if first.is_cpu else call.make_on(self._plain)
         elif is_profiling():
             with profiled(call):
                 work = self._on_comm(body, call, op, first.device)
@@ -157,6 +172,12 @@ class ProcessGroupYali(dist.ProcessGroup):
             work = self._on_comm(body, call, op, first.device)
         if self._block is not None:
             self._block.add(call, work)
+        return work
+
+    def _on_gloo(self, call: Call) -> Any:
+        work = on_gloo.run(self._plain, as_plain_sum(call, self._rank))
+        if call.opts is not None:  # A barrier does not wait for sends and receives.
+            self._barriers.follow(work if call.opts.asyncOp else None)
         return work
 
     def _serve_for_graphs(self, call: Call) -> Any:
@@ -180,8 +201,10 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     def _on_comm(self, body: on_comm.Body, call: Call, op: Any, device: torch.device) -> Any:
         comm, index = self._comm_for(device), device.index
+        if op == PREMUL_SUM:
+            body = partial(self._premultiplied, body)
         if index is not None and call.opts.asyncOp:
-            side = self._sides.get(index) or self._new_side(index)
+            side = self._side(index)
             done = side.run("ours", body, comm, call, op)
             return SideWork(comm, call.outputs, call.tensors, side, done)
         if index in self._sides:
@@ -189,19 +212,23 @@ class ProcessGroupYali(dist.ProcessGroup):
         body(comm, call, op)
         return Work(comm, call.outputs)
 
-    def _new_side(self, index: int) -> SideStream:
-        side = self._sides[index] = SideStream(index)
-        return side
+    def _premultiplied(self, body: on_comm.Body, comm: Comm, call: Call, op: str) -> None:
+        body(comm, as_plain_sum(call, self._rank), "sum")
+
+    def _side(self, index: int) -> SideStream:
+        return self._sides.get(index) or self._sides.setdefault(index, SideStream(index))
 
     def _on_nccl(self, call: Call, index: int) -> Any:
         if self._block is not None:
             if index in self._sides:
                 self._sides[index].before_other_call(None)
-            return self._block.add_to_nccl(call, self._rank)
+            return self._block.add_to_nccl(
+                as_plain_sum(call, self._rank), self._rank, self._side(index)
+            )
         if call.opts is None:
             return self._between_peers(call, index)
         if call.opts.asyncOp:
-            side = self._sides.get(index) or self._new_side(index)
+            side = self._side(index)
             call.opts.asyncOp = False  # So that NCCL runs on the stream that is then current.
             try:
                 done = side.run("nccl", self._on_nccl_in_stream, call)
@@ -214,7 +241,7 @@ class ProcessGroupYali(dist.ProcessGroup):
         return Work(None, call.outputs)
 
     def _on_nccl_in_stream(self, call: Call) -> None:
-        dense, copy_back = with_dense_tensors(call, self._rank)
+        dense, copy_back = with_dense_tensors(as_plain_sum(call, self._rank), self._rank)
         if work := dense.make_on(self._plain):
             work.wait()
         if copy_back:
@@ -257,9 +284,7 @@ class ProcessGroupYali(dist.ProcessGroup):
             # Not the current GPU: that is 0 until the user sets it, and waiting makes a context.
             for index in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
                 torch.cuda.current_stream(index).synchronize()
-        opts = c10d.BarrierOptions()
-        opts.timeout = given.timeout
-        return self._parts.gloo.barrier(opts)
+        return self._barriers.enter(given.timeout)
 
     def split_group(
         self,
@@ -291,10 +316,27 @@ class ProcessGroupYali(dist.ProcessGroup):
         return ProcessGroupYali(self._parts._replace(store=store, gloo=gloo, nccl=nccl))
 
     def shutdown(self) -> None:
-        self._is_shut_down = True
+        """Once all is released, raises if a call of this rank has failed and nobody has seen that.
+
+        Another rank's failure is only logged: it must not keep a job from making a new group.
+        """
+        self._is_shut_down, failure = True, None
         while self._comms:
-            self._comms.popitem()[1].close()
+            comm = self._comms.popitem()[1]
+            try:
+                comm.close()
+            except YaliError as error:
+                if Internals(comm).runtime.board.failed_here:
+                    failure = error
+                else:
+                    log_unseen(error)
+        self._barriers.close()
         self._plain.shutdown()
+        if failure:
+            # torch forgets a group only after this returns, and until then makes no other.
+            if self in dist.distributed_c10d._world.pg_map:
+                dist.destroy_process_group(self)
+            raise failure
 
     def abort(self) -> None:
         """Closing a Comm would wait for the whole GPU, and so for other groups' stuck calls.
@@ -304,4 +346,5 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._is_shut_down = True
         while self._comms:
             self._comms.popitem()[1].abort()
+        self._barriers.close()
         self._plain.abort()

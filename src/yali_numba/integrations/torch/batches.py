@@ -1,6 +1,7 @@
 """Calls that are to be made together: a coalescing block, or those of `batch_isend_irecv`."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from .operations import Call
+from .side_stream import SideStream
 from .tensors import with_dense_tensors
-from .work import Joined
+from .work import Joined, SideWork
 
 _BATCH_ISEND_IRECV = dist.batch_isend_irecv.__code__
 _MOST_FRAMES_BETWEEN = 8
@@ -22,26 +24,38 @@ class Block:
         self._plain, self._device = plain, device
         self._works: list[Any] = []
         self._results: list[torch.Tensor] = []
-        self._nccl_is_collecting = False
+        self._side: SideStream | None = None  # once NCCL is collecting calls
+        self._nccl_tensors: list[torch.Tensor] = []
+        self._copies_back: list[Callable[[], None]] = []
 
     def add(self, call: Call, work: Any) -> None:
         self._results += call.outputs
         if work is not None:
             self._works.append(work)
 
-    def add_to_nccl(self, call: Call, rank: int) -> Any:
+    def add_to_nccl(self, call: Call, rank: int, side: SideStream) -> Any:
         """NCCL launches nothing until the block ends."""
         dense, copy_back = with_dense_tensors(call, rank)
-        if not self._nccl_is_collecting:
+        if self._side is None:
             self._plain._start_coalescing(self._device)
-            self._nccl_is_collecting = True
-        self.add(call, copy_back and Joined([], call.outputs, copy_back))
+            self._side = side
+        self.add(call, None)
+        self._nccl_tensors += call.tensors + dense.tensors
+        self._copies_back += filter(None, [copy_back])
         return dense.make_on(self._plain)
 
     def end(self) -> Any:
-        if self._nccl_is_collecting and (work := self._plain._end_coalescing(self._device)):
-            self._works.insert(0, work)  # First, since the others may copy its results.
+        if (side := self._side) is not None:
+            # NCCL has a stream of its own. The group's later calls follow only the side stream.
+            done = side.run("nccl", self._follow_nccl, self._plain._end_coalescing(self._device))
+            self._works.append(SideWork(None, self._results, self._nccl_tensors, side, done))
         return self._works[0] if len(self._works) == 1 else Joined(self._works, self._results)
+
+    def _follow_nccl(self, work: Any) -> None:
+        if work:
+            work.wait()
+        for copy_back in self._copies_back:
+            copy_back()
 
 
 class PeerBatch:

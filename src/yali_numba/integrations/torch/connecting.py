@@ -20,12 +20,12 @@ def may_be_needed(parts: Parts) -> bool:
     return parts.nccl is not None and parts.bound_device is None and parts.gloo.size() > 2
 
 
-def connect_nccl(parts: Parts, index: int | None) -> bool:
+def connect_nccl(parts: Parts, index: int | None, watched_gloo: Any) -> bool:
     """Collective. Does nothing, and gives False, if a rank has no GPU or two ranks share one."""
     store, ours = c10d.PrefixStore("connect", parts.store), ""
     if index is not None:  # Ranks that NCCL takes for separate machines may share a GPU.
         ours = f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties(index).uuid}"
-    carrier = StoreCarrier(store, parts.gloo.rank(), parts.gloo.size())
+    carrier = StoreCarrier(store, parts.gloo.rank(), parts.gloo.size(), watched_gloo)
     gpus = carrier.allgather(ours.encode(), parts.nccl.options._timeout.total_seconds())
     if not all(gpus) or len(set(gpus)) < len(gpus):
         return False

@@ -2,12 +2,15 @@
 
 import os
 import sys
+import time
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from ...group.departures import Departures
+from ...group.store_prefix import FreshPrefix
 from .operations import c10d
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -62,12 +65,14 @@ def new_parts(options: Any, nccl_options: Any) -> Parts:
     ours = frozenset(kind for kind, name in names.items() if name == "yali")
     if not _wants_the_emulator():
         ours -= {"cpu"}
-    store, rank, size = options.store, options.group_rank, options.group_size
+    rank, size, seconds = options.group_rank, options.group_size, options.timeout.total_seconds()
+    prefix = FreshPrefix(c10d.PrefixStore("backend", options.store), rank, size)
+    store = prefix.agree(time.monotonic() + seconds, seconds, Departures(None))
     if "pg" in known and CPU in known["pg"]._device_types:
         gloo = known["pg"]._get_backend(CPU)
         gloo = getattr(gloo, "wrapped_pg", gloo)  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
     else:
-        gloo = _new_gloo(store, rank, size, options.timeout)
+        gloo = new_gloo(store, rank, size, options.timeout)
     gloo.options.group_name = options.group_id
     # The default group's list is empty. With that, only a process's first group can be split.
     members = options.global_ranks_in_group or list(range(size))
@@ -87,7 +92,7 @@ def new_parts(options: Any, nccl_options: Any) -> Parts:
     return Parts(store, gloo, nccl, known.get("device_id"), ours)
 
 
-def _new_gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def new_gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     return c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", store), rank, size, timeout)
 
 
@@ -106,6 +111,6 @@ def split_parts(parts: Parts, number: int, ranks: list[int], **options: Any) -> 
     if parts.nccl is None:
         return parts._replace(store=store, gloo=child._get_backend(CPU))
     nccl = child._get_backend(CUDA)
-    gloo = _new_gloo(store, child.rank(), child.size(), nccl.options._timeout)
+    gloo = new_gloo(store, child.rank(), child.size(), nccl.options._timeout)
     gloo.options.global_ranks_in_group = nccl.options.global_ranks_in_group
     return parts._replace(store=store, gloo=gloo, nccl=nccl)

@@ -17,6 +17,16 @@ count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
+def is_watched(call: Call) -> bool:
+    """Autograd watches too: it has no gradient for these ops, and warns if one is asked of it."""
+    if count_modes():
+        return True
+    for tensor in call.tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
 def profiled(call: Call) -> Any:
     """A context that the profiler shows, with the inputs' shapes."""
     name = f"yali:{call.operation.name.lstrip('_')}"
@@ -44,7 +54,7 @@ class _Server(TorchDispatchMode):
 
 
 def through_modes(call: Call, plain: Any, serve: Callable[[Call], Any]) -> Any:
-    """Have dispatch modes, such as CommDebugMode, see the op that `plain` would run for the call.
+    """Have autograd and modes, such as CommDebugMode, see the op that `plain` would run.
 
     The route stays what it is without them, since other ranks may have no such mode.
     """

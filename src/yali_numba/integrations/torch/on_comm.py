@@ -14,6 +14,7 @@ from ...comm import Comm
 from ...protocol.dtypes import as_dtype, check_op, check_reducible
 from . import operations
 from .operations import Call
+from .premultiplied import PREMUL_SUM
 from .tensors import dense
 
 Body = Callable[[Comm, Call, Any], None]
@@ -33,6 +34,8 @@ def body_for(call: Call, op: str | None) -> Body | None:
 
 @cache
 def _can_reduce(dtype: torch.dtype, op: str | None) -> bool:
+    if op == PREMUL_SUM:
+        return dtype.is_floating_point and _can_reduce(dtype, "sum")
     try:
         check_op(op)
         check_reducible(as_dtype(dtype), op)

@@ -22,7 +22,7 @@ _OP_NAMES = {
     int(getattr(c10d.ReduceOp.RedOpType, theirs)): ours
     for theirs, ours in [
         *[("SUM", "sum"), ("PRODUCT", "prod"), ("MIN", "min"), ("MAX", "max"), ("AVG", "avg")],
-        *[("BAND", "band"), ("BOR", "bor"), ("BXOR", "bxor")],
+        *[("BAND", "band"), ("BOR", "bor"), ("BXOR", "bxor"), ("PREMUL_SUM", "premul_sum")],
     ]
 }
 
@@ -103,6 +103,12 @@ class Call:
         depths = self.operation.depths
         changed = [_mapped(change, *pair) for pair in zip(self.arguments, depths, strict=False)]
         return Call(self.operation, (*changed, *self.arguments[len(depths) :]), self.opts)
+
+    def with_inputs(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        """The inputs are the last of the arguments that hold tensors."""
+        depths, arguments = self.operation.depths, list(self.arguments)
+        arguments[len(depths) - 1] = _mapped(change, arguments[len(depths) - 1], depths[-1])
+        return Call(self.operation, arguments, self.opts)
 
     def make_on(self, group: Any) -> Any:
         method = getattr(group, self.operation.name)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...errors import CommClosed, CommTimeout, YaliError
+from ...util.waiting import nap
 from .observers import hide_from_dynamo
 from .side_stream import SideStream
 
@@ -41,7 +42,7 @@ class Work(dist.Work):
             while not self.is_completed():
                 if time.monotonic() > deadline:
                     raise CommTimeout(f"the call did not end within {timeout.total_seconds():g} s")
-                time.sleep(_NAP_SECONDS)
+                nap(_NAP_SECONDS)
         self.synchronize()
         if error := self.exception():
             raise error
