@@ -145,8 +145,8 @@ def the_rest_goes_to_gloo_or_nccl(rank):
         elif rank.rank == 1:
             dist.recv(x, 0, group)
             same(x, values(rank, 7))
-        with pytest.raises((RuntimeError, ValueError), match=r"(?i)gloo"):
-            dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0), group)
+        with pytest.raises(RuntimeError, match="Invalid scalar type"):  # Gloo's own words.
+            dist.reduce(torch.ones(1, dtype=torch.uint16), 0, group=group)
 
 
 def subgroups_number_their_own_ranks(rank):

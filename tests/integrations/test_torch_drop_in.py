@@ -562,6 +562,48 @@ def a_barrier_waits_for_its_own_threads_calls(rank):
         same(x.clone(), everyones(rank, 1 << 22).mean(0))
 
 
+def an_async_barrier_returns_before_its_threads_calls_end(rank):
+    x, word = values(rank, rank.rank), torch.zeros(1)
+    with yali_group(rank, seconds=10) as group:
+        if rank.rank == 1:
+            dist.recv(word, 0, group)
+        works = dist.reduce(x, 0, group=group, async_op=True), dist.barrier(group, async_op=True)
+        if rank.rank == 0:
+            dist.send(word, 1, group)
+        works[1].wait()
+        assert rank.rank or torch.equal(x, everyones(rank).sum(0))
+
+
+def aborting_a_group_does_not_wait_for_its_barrier(rank):
+    """The others come to the barrier only once rank 0's abort has returned."""
+    group = dist.new_group(backend="yali", timeout=timedelta(seconds=10))
+    if rank.rank == 0:
+        work = dist.barrier(group, async_op=True)
+        group.abort()
+        assert not work.is_completed()
+    rank.barrier()
+    if rank.rank:
+        work = dist.barrier(group, async_op=True)
+    work.wait()
+    rank.barrier()
+    dist.destroy_process_group(group)
+
+
+def a_later_call_follows_an_async_calls_copy_back(rank):
+    def slow_copy(*arguments):
+        torch.cuda._sleep(50_000_000)
+        return torch._C.TensorBase.copy_(*arguments)
+
+    with yali_group(rank) as group:
+        for _ in range(2):  # The first loads kernels, which waits for the GPU.
+            x, y = values(rank, rank.rank, 12)[::2], values(rank, 0)
+            with mock.patch.object(torch.Tensor, "copy_", slow_copy):
+                work = dist.all_reduce(x, group=group, async_op=True)
+            dist.all_reduce(y, group=group)
+            same(x.clone(), everyones(rank, 12).sum(0)[::2])
+            work.wait()
+
+
 def symmetric_memory_is_refused_by_name(rank):
     import torch.distributed._symmetric_memory as symmetric
 
@@ -628,6 +670,8 @@ ANY_ROUTE = [
 ON_GLOO = [
     a_barrier_does_not_pair_with_another_threads_collective,
     a_barrier_waits_for_its_own_threads_calls,
+    an_async_barrier_returns_before_its_threads_calls_end,
+    aborting_a_group_does_not_wait_for_its_barrier,
     symmetric_memory_is_refused_by_name,
     ranks_may_all_send_before_they_receive,
     a_comm_takes_a_functional_result,
@@ -644,6 +688,7 @@ ON_A_GPU = [
     an_input_that_is_dropped_outlives_its_async_call,
     calls_are_captured_in_a_graph,
     a_replay_waits_for_an_async_call,
+    a_later_call_follows_an_async_calls_copy_back,
     calls_on_our_kernels_follow_what_nccl_has_coalesced,
     symmetric_memory_is_refused_by_name,
     a_bound_device_lets_groups_split,

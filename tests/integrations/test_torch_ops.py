@@ -107,6 +107,22 @@ def test_the_compiler_neither_drops_nor_reorders_a_call(backend, trains):
     assert [len(each.args[1][0][0]) for each in call.call_args_list] == [1, 2, 3, 4, 7, 6]
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_checkpointed_block_compiles_and_has_its_gradient(backend):
+    from torch.utils.checkpoint import checkpoint
+
+    def block(x, y):
+        sums = allreduce([x * x, y * y], comm)
+        normed, _ = allreduce_rmsnorm([each.sin() for each in sums], [x, y], [x, y], comm)
+        return sum(each.cos().sum() for each in normed)
+
+    compiled = torch.compile(checkpoint, fullgraph=True, backend=backend)
+    xs = [torch.linspace(start, 1, 8, requires_grad=True) for start in (0, -1)]
+    with yali.Comm(["cpu"] * 2) as comm:
+        actual = torch.autograd.grad(compiled(block, *xs, use_reentrant=False), xs)
+        torch.testing.assert_close(actual, torch.autograd.grad(block(*xs), xs))
+
+
 @pytest.mark.slow
 def test_inductor_caches_a_graph_that_holds_the_ops(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

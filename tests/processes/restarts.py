@@ -105,18 +105,20 @@ def set_up_works_after_a_rank_was_killed_in_the_middle_of_one(me):
 def destroying_a_group_raises_only_its_own_unseen_failure_and_lets_it_be_made_again(me):
     dist.destroy_process_group()
     store = dist.FileStore(str(me.folder / "unseen"), -1)
-    dist.init_process_group("yali", None, LONG, me.world, me.rank, store)
-    _sum_of_ranks(me)
-    me.barrier()
-    if me.rank == 0:  # As a kernel would, after its call has returned.
-        words = Internals(dist.group.WORLD._comm_for(torch.device(me.device))).runtime.board.words
-        words[OVERLAPPED // WORD] = words[ALARM // WORD] = 1
-    me.barrier()
-    if me.rank == 0:
-        with pytest.raises(yali.YaliError, match="ran at once"):
+    for in_a_subgroup in False, True:
+        dist.init_process_group("yali", None, LONG, me.world, me.rank, store)
+        group = dist.new_group() if in_a_subgroup else dist.group.WORLD
+        _sum_of_ranks(me, group)
+        me.barrier()
+        if me.rank == 0:  # As a kernel would, after its call has returned.
+            words = Internals(group._comm_for(torch.device(me.device))).runtime.board.words
+            words[OVERLAPPED // WORD] = words[ALARM // WORD] = 1
+        me.barrier()
+        if me.rank == 0:
+            with pytest.raises(yali.YaliError, match="ran at once"):
+                dist.destroy_process_group()
+        else:
             dist.destroy_process_group()
-    else:
-        dist.destroy_process_group()
-    assert not dist.is_initialized() and sys.exception() is None
+        assert not dist.is_initialized() and sys.exception() is None
     dist.init_process_group("yali", None, LONG, me.world, me.rank, store)
     _sum_of_ranks(me)

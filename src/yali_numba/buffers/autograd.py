@@ -31,29 +31,22 @@ class Autograd:
         self._ranks, self._refuses_gradients = ranks, refuses_gradients
         self.bump_versions: Callable[[Sequence[Any]], None] = self._torch._C._increment_version
 
-    def only_bumps_recv(self, spec: CollectiveSpec, given: Sequence[Any]) -> bool:
-        """Whether `after_call` comes to no more than that for these torch tensors, in any mode."""
-        return spec.writes_recv_alone and not self._sources(given)
-
-    def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> None:
-        results = [each for array, each in zip(spec.arrays, given) if array.written]  # noqa: B905
-        written = self._tensors(results, root if spec.rooted else None)
+    def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> bool:
+        """Returns whether, in any mode, there is no more to do than to bump the versions."""
+        written, sources, tensor_type = [], [], self._torch.Tensor
+        for array, argument in zip(spec.arrays, given):  # noqa: B905 - strict= costs 0.2 us
+            index = 0
+            for one in argument if isinstance(argument, (list, tuple)) else (argument,):
+                if isinstance(one, tensor_type):
+                    if array.written and not (spec.rooted and self._ranks[index] == root):
+                        written.append(one)
+                    if one.requires_grad and self._refuses_gradients:
+                        sources.append(one)
+                index += 1  # noqa: SIM113 - and so does enumerate
         self.bump_versions(written)
-        if self._torch.is_grad_enabled() and (sources := self._sources(given)):
+        if sources and self._torch.is_grad_enabled():
             _refuse_gradients(spec.name, written, sources)
-
-    def _sources(self, given: Sequence[Any]) -> list[Any]:
-        tensors = self._tensors(given, None) if self._refuses_gradients else ()
-        return [tensor for tensor in tensors if tensor.requires_grad]
-
-    def _tensors(self, arguments: Sequence[Any], skipped_rank: int | None) -> list[Any]:
-        found, tensor_type = [], self._torch.Tensor
-        for argument in arguments:
-            arrays = argument if isinstance(argument, list | tuple) else (argument,)
-            for rank, array in zip(self._ranks, arrays):  # noqa: B905 - strict= costs 0.2 us
-                if rank != skipped_rank and isinstance(array, tensor_type):
-                    found.append(array)
-        return found
+        return not sources
 
 
 def _refuse_gradients(collective: str, written: Sequence[Any], sources: Sequence[Any]) -> None:
@@ -83,7 +76,7 @@ def _refusal() -> Any:
             raise RuntimeError(
                 f"Comm.{ctx.collective} wrote a tensor on the way to this gradient, and has no "
                 "gradient itself; use the ops in yali_numba.torch, which have one, or make the "
-                "call under torch.no_grad() or in an autograd.Function of your own"
+                "call under torch.no_grad(), on detached tensors or in an autograd.Function"
             )
 
     return WrittenByYali

@@ -90,7 +90,9 @@ class Calls:
         if bump:
             bump(given[1] if type(given[1]) is list else (given[1],))
         elif autograd := self._autograd or self._find_autograd():
-            autograd.after_call(COLLECTIVES[collective], given, root)
+            spec = COLLECTIVES[collective]
+            if autograd.after_call(spec, given, root) and spec.writes_recv_alone:
+                bump = autograd.bump_versions
         if same is not None:
             return
 
@@ -104,8 +106,6 @@ class Calls:
             if follow_from_key(given, buffers):
                 for buffer in buffers:
                     buffer.array = None  # Remembering a tensor must not keep it alive.
-                if autograd and autograd.only_bumps_recv(COLLECTIVES[collective], given):
-                    bump = autograd.bump_versions
                 _remember(self._checked, key, (launcher, arrays, bump))
 
     def _find_autograd(self) -> Autograd | None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..buffers.arguments import per_rank
 from ..buffers.arrays import LEGACY_STREAM, Buffer, Stream, is_handle
 from .device import Gpu
-from .driver import DriverCall, call_all, checked, cu, current_context
+from .driver import DriverCall, beside_any_capture, call_all, checked, cu, current_context
 from .green import is_green_on
 from .memory import in_context
 
@@ -112,7 +112,8 @@ def new_event(gpu: Gpu, undo: ExitStack) -> Any:
 
 
 def is_done(event: Any) -> bool:
-    returned = cu.cuEventQuery(event)
+    with beside_any_capture():
+        returned = cu.cuEventQuery(event)
     if returned[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
         return False
     checked(returned, "waiting for the GPU")

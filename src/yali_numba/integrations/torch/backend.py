@@ -5,6 +5,7 @@ call goes to our kernels or to that. The choice rests only on what all ranks sha
 """
 
 import itertools
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -205,10 +206,10 @@ class ProcessGroupYali(dist.ProcessGroup):
             body = partial(self._premultiplied, body)
         if index is not None and call.opts.asyncOp:
             side = self._side(index)
-            done = side.run("ours", body, comm, call, op)
+            done = side.run(body, comm, call, op)
             return SideWork(comm, call.outputs, call.tensors, side, done)
         if index in self._sides:
-            self._sides[index].before_other_call("ours")
+            self._sides[index].before_other_call()
         body(comm, call, op)
         return Work(comm, call.outputs)
 
@@ -221,7 +222,7 @@ class ProcessGroupYali(dist.ProcessGroup):
     def _on_nccl(self, call: Call, index: int) -> Any:
         if self._block is not None:
             if index in self._sides:
-                self._sides[index].before_other_call(None)
+                self._sides[index].before_other_call()
             return self._block.add_to_nccl(
                 as_plain_sum(call, self._rank), self._rank, self._side(index)
             )
@@ -231,12 +232,12 @@ class ProcessGroupYali(dist.ProcessGroup):
             side = self._side(index)
             call.opts.asyncOp = False  # So that NCCL runs on the stream that is then current.
             try:
-                done = side.run("nccl", self._on_nccl_in_stream, call)
+                done = side.run(self._on_nccl_in_stream, call)
             finally:
                 call.opts.asyncOp = True
             return SideWork(None, call.outputs, call.tensors, side, done)
         if index in self._sides:
-            self._sides[index].before_other_call("nccl")
+            self._sides[index].before_other_call()
         self._on_nccl_in_stream(call)
         return Work(None, call.outputs)
 
@@ -335,7 +336,9 @@ class ProcessGroupYali(dist.ProcessGroup):
         if failure:
             # torch forgets a group only after this returns, and until then makes no other.
             if self in dist.distributed_c10d._world.pg_map:
-                dist.destroy_process_group(self)
+                caller = sys._getframe(1)  # If it is destroying every group, it would stop here.
+                is_torch = caller.f_code is dist.destroy_process_group.__code__
+                dist.destroy_process_group(caller.f_locals["group"] if is_torch else self)
             raise failure
 
     def abort(self) -> None:

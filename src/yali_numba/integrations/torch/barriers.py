@@ -10,6 +10,7 @@ from typing import Any
 
 from .making import Parts, new_gloo
 from .operations import c10d
+from .work import Joined
 
 
 class _Pending(threading.local):
@@ -22,6 +23,7 @@ class Barriers:
         self._options, store = parts.gloo.options, c10d.PrefixStore("barrier", parts.store)
         self.gloo = new_gloo(store, parts.gloo.rank(), parts.gloo.size(), self._options._timeout)
         self._pending = _Pending()
+        self._last: Any = None  # barrier
 
     def follow(self, work: Any) -> None:
         """Have this thread's next barrier wait for a call on gloo, if it is an asynchronous one."""
@@ -33,13 +35,16 @@ class Barriers:
 
     def enter(self, timeout: timedelta) -> Any:
         works, self._pending.works = self._pending.works, []
-        for work in works:
-            work.wait()
         opts = c10d.BarrierOptions()
         # Unset, it is below 0. The group's own may have changed since this connection was made.
         opts.timeout = timeout if timeout > timedelta(0) else self._options._timeout
-        return self.gloo.barrier(opts)
+        last = self._last = self.gloo.barrier(opts)
+        return Joined([*works, last], []) if works else last
 
     def close(self) -> None:
-        """Gloo closes its connections only with its last reference, and this is the only one."""
-        self.gloo = None
+        """Gloo closes its connections only with its last reference, and this is the only one.
+
+        Dropping that would first wait for a barrier under way, which may never end.
+        """
+        if self._last is None or self._last.is_completed():
+            self.gloo = self._last = None

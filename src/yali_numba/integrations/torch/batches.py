@@ -47,7 +47,7 @@ class Block:
     def end(self) -> Any:
         if (side := self._side) is not None:
             # NCCL has a stream of its own. The group's later calls follow only the side stream.
-            done = side.run("nccl", self._follow_nccl, self._plain._end_coalescing(self._device))
+            done = side.run(self._follow_nccl, self._plain._end_coalescing(self._device))
             self._works.append(SideWork(None, self._results, self._nccl_tensors, side, done))
         return self._works[0] if len(self._works) == 1 else Joined(self._works, self._results)
 

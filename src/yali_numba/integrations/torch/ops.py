@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from ...buffers.autograd import has_history
 from ...comm import Comm
 from ...engine.names import comm_named
-from .inductor import keep_in_order
+from .effects import keep_in_order
 from .tensors import writable
 
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])

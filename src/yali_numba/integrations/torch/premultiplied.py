@@ -15,6 +15,8 @@ def as_plain_sum(call: Call, rank: int) -> Call:
     _, factor = call.opts.reduceOp.__getstate__()
     if isinstance(factor, Tensor):
         factor = factor.detach().reshape(())
+        if factor.is_cuda:  # The caller may drop it before an asynchronous call has read it.
+            factor.record_stream(torch.cuda.current_stream(factor.device))
     for tensor in call.inputs:
         if not tensor.is_floating_point():
             raise TypeError(f"PREMUL_SUM takes tensors of floats, and not of {tensor.dtype}")

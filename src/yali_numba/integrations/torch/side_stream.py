@@ -19,7 +19,7 @@ class SideStream:
         self.stream: Any = torch.cuda.Stream(index, priority=-1)  # type: ignore[no-untyped-call]
         self._ours = _naming(self.stream)
         self._known: dict[int, tuple[Any, dict[str, int]]] = {}  # the callers' streams, by handle
-        self._routes: set[str] = set()  # of the calls that no synchronous one has waited for
+        self._is_ahead = False  # whether it has calls that no synchronous one has waited for
 
     def _current(self) -> tuple[Any, dict[str, int]]:
         handle = _C._cuda_getCurrentRawStream(self.index)
@@ -29,13 +29,13 @@ class SideStream:
             known = self._known[handle] = stream, _naming(stream)
         return known
 
-    def run(self, route: str, body: Callable[..., None], *arguments: Any) -> Any:
+    def run(self, body: Callable[..., None], *arguments: Any) -> Any:
         """Queue `body` here, after what the current stream holds. Returns an event for its end."""
         current, theirs = self._current()
         event = _C._CudaEventBase()
         event.record(current)
         event.wait(self.stream)
-        self._routes.add(route)
+        self._is_ahead = True
         device = _C._cuda_exchangeDevice(self.index)  # Setting a stream would change it for good.
         try:
             _C._cuda_setStream(**self._ours)
@@ -50,9 +50,9 @@ class SideStream:
         """Make the current stream wait for an event."""
         event.wait(self._current()[0])
 
-    def before_other_call(self, route: str | None) -> None:
-        """For a call that does not run here. Each route keeps only its own calls in order."""
-        if not self._routes or self._routes == {route}:
+    def before_other_call(self) -> None:
+        """For a call that does not run here. A route orders only its own kernels, and no copy."""
+        if not self._is_ahead:
             return
         with torch.cuda.device(self.index):
             is_captured = torch.cuda.is_current_stream_capturing()
@@ -60,7 +60,7 @@ class SideStream:
                 if torch.cuda.is_current_stream_capturing() != is_captured:
                     return  # No wait can cross the edge of a graph's capture.
         self._current()[0].wait_stream(self.stream)
-        self._routes.clear()
+        self._is_ahead = False
 
 
 def _naming(stream: Any) -> dict[str, int]:

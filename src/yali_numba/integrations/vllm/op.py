@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from ...comm import Comm
 from ...errors import CommClosed
-from ..torch.inductor import keep_in_order
+from ..torch.effects import keep_in_order
 
 # By vLLM's name for the group, which its own ops hold too. It caches graphs by rank and by layout.
 COMMS: "weakref.WeakValueDictionary[str, Comm]" = weakref.WeakValueDictionary()

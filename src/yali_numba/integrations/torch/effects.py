@@ -1,12 +1,15 @@
-"""Making Inductor keep collectives, and in the order in which the program made them.
+"""Making torch's compiler run each collective once, in the order in which the program made them.
 
-It schedules by what each step reads and writes. An op with an effect should also follow the last
-such op, but up to torch 2.14 Inductor files that under a name that its scheduler never looks up.
+Inductor schedules by what each step reads and writes. An op with an effect should also follow the
+last such op, but up to torch 2.14 that is filed under a name that the scheduler never looks up.
 """
 
+import operator
 import weakref
 from functools import cache
 from typing import Any
+
+import torch
 
 # By graph being compiled: the buffer of its last collective so far.
 _last: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -37,3 +40,26 @@ def keep_in_order(op: Any) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
     # Otherwise no graph that holds an op with an effect is cached, and each process compiles anew.
     with_effects._cacheable = True
+    _never_recompute(op)
+
+
+def _never_recompute(op: Any) -> None:
+    """The compiler would repeat a checkpointed block's op in the backward pass, and fail at it."""
+    from torch._functorch import partitioners
+
+    save_results = partitioners.force_save_effectful_ops  # of those not marked to be recomputed
+
+    def unmark(node: Any) -> None:
+        node.meta.pop("recompute", None)
+        for user in node.users:
+            if user.target is operator.getitem:
+                unmark(user)
+
+    def save_ours_too(module: Any) -> None:
+        with_effects = torch.ops.higher_order.with_effects
+        for node in module.graph.find_nodes(op="call_function", target=with_effects):
+            if node.args[1] is op:
+                unmark(node)
+        save_results(module)
+
+    partitioners.force_save_effectful_ops = save_ours_too  # type: ignore[assignment]
