@@ -26,8 +26,15 @@ def walk(node, functions):
                 yield from walk(functions[child.id], others)
 
 
+def is_exit(statement):
+    return isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break | ast.Return)
+
+
 def waits(loop, functions):
-    calls = [ast.unparse(node) for node in walk(loop, functions) if isinstance(node, ast.Call)]
+    """What it does on its way out is done once, and so is no poll."""
+    body = [ast.If(step.test, [], step.orelse) if is_exit(step) else step for step in loop.body]
+    repeated = walk(ast.While(loop.test, body, []), functions)
+    calls = [ast.unparse(node) for node in repeated if isinstance(node, ast.Call)]
     polls = [call for call in calls if call.startswith("ptx.load") and "'cta'" not in call]
     return any("'relaxed'" in call or "'acquire'" in call for call in polls) or any(
         call.startswith("ptx.sleep_ns") for call in calls
@@ -36,9 +43,7 @@ def waits(loop, functions):
 
 def ends_in_time(loop):
     """By the clock, or by the `expired` of a wait that it keeps up."""
-    exits = [loop.test] if isinstance(loop, ast.While) else []
-    for branch in (node for node in loop.body if isinstance(node, ast.If)):
-        exits += [branch.test] * isinstance(branch.body[-1], ast.Break | ast.Return)
+    exits = [loop.test, *(step.test for step in loop.body if is_exit(step))]
     tests = " ".join(map(ast.unparse, exits))
     return "ptx.clock_ns() <" in tests or (
         "wait.expired" in tests and "wait = keep_waiting(" in ast.unparse(loop)
@@ -63,6 +68,8 @@ def waiting_loops(text):
         ("while look(x): wait = keep_waiting(wait)", [False]),
         ("while not wait.expired and look(x): pass", [False]),
         ("while not wait.expired and look(x): wait = keep_waiting(wait)", [True]),
+        ("while True:\n  if look(x): break", [False]),
+        ("while True:\n  if x: return look(x)", []),
         ("while x < 9: ptx.load_vector(x)", []),
     ],
 )
