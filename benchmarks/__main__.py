@@ -23,7 +23,7 @@ _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
 def compile_ahead(names: list[str], gpu: int) -> None:
-    from yali_numba.gpu.cache import fill_in_parallel
+    from yali_numba.compile.cache import fill_in_parallel
     from yali_numba.gpu.device import open_gpu
 
     arch, targets = open_gpu(gpu).arch, []

@@ -130,7 +130,7 @@ def _bare_launches(trial: Trial) -> Action:
 
 def compile_add(arch: int) -> tuple[bytes, str]:
     """The cubin of the kernel that anyone would write first, and its entry point."""
-    from yali_numba.gpu import compiler
+    from yali_numba.compile import compiler
 
     with compiler.numba_targeting(arch) as cuda:
         from numba import types

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from yali_numba import YaliError
-from yali_numba.gpu import cache, claims, compiler
+from yali_numba.compile import cache, claims, compiler
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.variant import Variant
 
@@ -97,7 +97,7 @@ def test_another_python_has_entries_of_its_own(builds, monkeypatch):
 def test_eight_processes_share_one_empty_cache(tmp_path):
     script = """
         from yali_numba.protocol.dtypes import as_dtype
-        from yali_numba.gpu import cache, compiler
+        from yali_numba.compile import cache, compiler
         from yali_numba.protocol.variant import Variant
 
         compiler.build = lambda variant, arch: bytes([arch]) * 300_000
@@ -134,12 +134,12 @@ def build(variant, arch):
         time.sleep(0.01)
     return bytes([arch])
 
-sys.modules["yali_numba.gpu.compiler"] = types.SimpleNamespace(build=build)
+sys.modules["yali_numba.compile.compiler"] = types.SimpleNamespace(build=build)
 os.cpu_count = lambda: 16
 """
 _LOAD = """
 import os
-from yali_numba.gpu import cache
+from yali_numba.compile import cache
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.variant import Variant
 
@@ -199,7 +199,7 @@ def test_workers_import_nothing_from_the_current_directory(load, tmp_path):
 def holder(builds):
     """Another process, which has claimed VARIANT for sm_90 and never compiles it."""
     script = (
-        "import pathlib, sys; from yali_numba.gpu.claims import Claim\n"
+        "import pathlib, sys; from yali_numba.compile.claims import Claim\n"
         "print(Claim(pathlib.Path(sys.argv[1])).take()); input()"
     )
     command = [sys.executable, "-c", script, cache._path(VARIANT, 90)]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import yali_numba
+from yali_numba.compile import compiler
 from yali_numba.emulator.primitives import Primitives
-from yali_numba.gpu import compiler
 from yali_numba.protocol import kernels
 from yali_numba.protocol.dtypes import as_dtype
 
@@ -123,7 +123,7 @@ def test_compiling_works_without_row_stack_and_leaves_numpy_as_it_was():
     run_python("""
         import numpy as np
         from yali_numba.protocol.dtypes import as_dtype
-        from yali_numba.gpu import compiler
+        from yali_numba.compile import compiler
         from yali_numba.protocol.variant import Variant
 
         vars(np).pop("row_stack", None)  # as from NumPy 2.5

@@ -23,7 +23,7 @@ LAYERS = [
     "engine",
     "nccl",
     "gpu emulator",
-    "runtime",
+    "runtime compile",
     "group",
     "buffers dispatch",
     "kernels",

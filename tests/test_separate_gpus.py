@@ -171,7 +171,7 @@ def test_a_missing_compiler_is_not_taken_for_missing_peer_access():
     failure = yali.YaliError("the CUDA compiler is incomplete")
     with (
         stand_in(2),
-        mock.patch("yali_numba.gpu.cache.cubin_for", side_effect=failure),
+        mock.patch("yali_numba.compile.cache.cubin_for", side_effect=failure),
         pytest.raises(yali.YaliError, match=r"compiler is incomplete$"),
     ):
         yali.Comm([0, 1])

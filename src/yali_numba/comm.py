@@ -19,7 +19,7 @@ from .group.mpi import MpiCarrier
 from .group.torch import TorchCarrier
 from .protocol.collectives import Message, collective_named
 from .protocol.dtypes import as_dtype, check_op
-from .runtime import sharing
+from .runtime import registration
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -222,15 +222,15 @@ class Comm:
 
     def empty(self, shape: Any, dtype: Any) -> Any:
         """Collective: an uninitialised array that peers can address; a list for several ranks."""
-        return self._engine.share(sharing.empty, shape, dtype)
+        return self._engine.share(registration.empty, shape, dtype)
 
     def register(self, array: Any) -> None:
         """Collective: let peers address an array, and its views, until `unregister`."""
-        self._engine.share(sharing.register, array)
+        self._engine.share(registration.register, array)
 
     def unregister(self, array: Any) -> None:
         """Collective: end the sharing that `empty` or `register` began."""
-        self._engine.share(sharing.unregister, array)
+        self._engine.share(registration.unregister, array)
 
     def warmup(
         self, dtypes: Any = ("float32",), ops: Any = ("sum",), *, collectives: Any = ("allreduce",)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from yali_numba.gpu import compiler
+from yali_numba.compile import compiler
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.kernels import KERNELS
 

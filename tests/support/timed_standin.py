@@ -21,7 +21,7 @@ LAUNCH_MICROSECONDS = 1000
 def timed_stand_in(gpus, *, microseconds=None, **faults):
     """`microseconds` gives a launch's time by transport, where that is to differ."""
     cu = pytest.importorskip("cuda.bindings.driver")
-    from yali_numba.gpu import race
+    from yali_numba.gpu import transport_timing
     from yali_numba.measure import speed_of_light
 
     from .standin import driver as plain
@@ -119,7 +119,7 @@ def timed_stand_in(gpus, *, microseconds=None, **faults):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain, "Driver", Driver)
-        patch.setattr(race, "NBYTES", 256)
+        patch.setattr(transport_timing, "NBYTES", 256)
         for link in speed_of_light._COPY_BYTES:
             patch.setitem(speed_of_light._COPY_BYTES, link, 1 << 16)
         with stand_in(gpus, **faults) as driver:

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
+from ..compile import cache
 from ..errors import YaliError
-from ..gpu import cache
 from ..protocol.collectives import COLLECTIVES, Message
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
 from ..protocol.kernels import variants_for
@@ -107,10 +107,10 @@ def _variants(
     world: int, collectives: Sequence[str], dtypes: Sequence[Dtype], ops: Sequence[str]
 ) -> Iterator[Variant]:
     from ..gpu.probe import probe_launch
-    from ..gpu.race import race_launch
+    from ..gpu.transport_timing import timed_launch
 
     if world > 1:  # What a Comm on several GPUs runs as it is made.
-        yield from (probe_launch(world).variant, race_launch(world).variant)
+        yield from (probe_launch(world).variant, timed_launch(world).variant)
     for dtype in dtypes:
         able = [name for name in collectives if COLLECTIVES[name].takes(dtype)]
         if not able:

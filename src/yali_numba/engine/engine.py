@@ -153,7 +153,7 @@ class Engine:
         self.runtime.load(variants)
 
     def share(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Collective: one of the steps in `runtime.sharing`."""
+        """Collective: one of the steps in `runtime.registration`."""
         board = self.runtime.board
         with self._sharing_lock:
             self.check_open()

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..compile import cache
 from ..errors import YaliError
 from ..protocol.kernels import KERNELS
 from ..protocol.variant import Variant
-from . import cache
 from .blocks import resident_blocks
 from .device import Gpu
 from .driver import LAUNCH_LOCK, beside_any_capture, checked, cu

@@ -15,19 +15,19 @@ from ..protocol.call import EVERYWHERE, PRIVATE, Call
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
-from ..runtime import sharing
+from ..runtime import registration
 from ..runtime.base import Shifts, shifts_row
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
 from ..util.log import logger, switched_on
-from . import memory, modules, probe, race, shared
+from . import memory, modules, peer_memory, probe, transport_timing
+from .block_budget import DIVISORS, take_share
 from .device import open_gpu
 from .driver import LAUNCH_LOCK, OutOfMemory, beside_any_capture, refuse_blocking_launches
 from .launch import PackedLaunch
 from .profile import Profiler
 from .queues import Queues
-from .shares import DIVISORS, take_share
 from .topology import check_peer_access, enable_peer_access, survey
 
 
@@ -45,7 +45,7 @@ class GpuRuntime:
         self.regions = Regions()
         self.links = self.topology.describe_links(group.members)
         self.why_not_peer = self.timings = ""
-        shared.collect()
+        peer_memory.collect()
         self.lone_blocks = self.topology.most_blocks(DIVISORS[0])
         with ExitStack() as share:
             self.most_blocks = self.topology.most_blocks(take_share(group, self.gpus, share))
@@ -61,11 +61,11 @@ class GpuRuntime:
 
     def _start_peer_or_host(self, demanded: bool, timeout: float) -> None:
         """Each step that can fail does so on every rank, so all come to the same answer."""
-        claimed, races = False, not (demanded or self.topology.all_nvlink)
+        claimed, compared = False, not (demanded or self.topology.all_nvlink)
         if not self.topology.one_gpu:  # Failing to compile the probe says nothing of peer access.
             world = self._group.world_size
             variants = [probe.probe_launch(world).variant]
-            variants += [race.race_launch(world).variant] if races else []
+            variants += [transport_timing.timed_launch(world).variant] if compared else []
             together(self._group, "compiled", lambda: self.load(variants))
         try:
             together(
@@ -83,7 +83,7 @@ class GpuRuntime:
             if claimed and 0 in self._group.places:
                 logger.warning('%s; using the slower transport "host"', self.why_not_peer)
         else:
-            if races:
+            if compared:
                 self._keep_faster_transport(timeout)
 
     def _keep_faster_transport(self, timeout: float) -> None:
@@ -97,18 +97,20 @@ class GpuRuntime:
             host = math.inf
         else:
             host = self._time_and_stop()
-        self.timings = race.describe_times(peer, host)
-        if race.host_wins(peer, host):
+        self.timings = transport_timing.describe_times(peer, host)
+        if transport_timing.host_wins(peer, host):
             self.why_not_peer = self.timings
         self._start("host" if self.why_not_peer else "peer", timeout)
 
     def _time_and_stop(self) -> float:
         """A timed call may fail, which would leave its board and workspace of no more use."""
         try:
-            launch = race.race_launch(self._group.world_size, min(self.most_blocks.values()))
+            launch = transport_timing.timed_launch(
+                self._group.world_size, min(self.most_blocks.values())
+            )
             _, streams, call = self._trial(launch)
             queues = list(zip(self.gpus, streams, strict=True))
-            return race.time_calls(self._group, self.board, queues, call)
+            return transport_timing.time_calls(self._group, self.board, queues, call)
         finally:
             self._free(self._undo)
 
@@ -134,7 +136,9 @@ class GpuRuntime:
             )
         else:
             enable_peer_access(gpus)
-            self._workspaces = [shared.workspaces(group, gpus, WORKSPACE_BYTES, undo)] * len(gpus)
+            self._workspaces = [peer_memory.workspaces(group, gpus, WORKSPACE_BYTES, undo)] * len(
+                gpus
+            )
         # A barrier, so that no peer writes a flag before its owner has zeroed it.
         together(group, "zeroed", self._zero)
 
@@ -171,7 +175,7 @@ class GpuRuntime:
 
     def _probe_buffers(self, nbytes: int) -> list[Buffer]:
         """Only `regions` holds these arrays, so that no traceback keeps them from being freed."""
-        made = sharing.empty(self._group, self, nbytes // probe.DTYPE.itemsize, probe.DTYPE)
+        made = registration.empty(self._group, self, nbytes // probe.DTYPE.itemsize, probe.DTYPE)
         arrays = made if len(self.gpus) > 1 else [made]
         return [replace(describe(array), array=None) for array in arrays]
 
@@ -236,17 +240,19 @@ class GpuRuntime:
     def allocate(
         self, shape: tuple[int, ...], dtype: Dtype, undo: ExitStack
     ) -> tuple[list[Any], Shifts]:
-        shared.collect()
-        return shared.allocate(self._group, self.gpus, shape, dtype, self.transport == "peer", undo)
+        peer_memory.collect()
+        return peer_memory.allocate(
+            self._group, self.gpus, shape, dtype, self.transport == "peer", undo
+        )
 
     def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
         if self.transport == "host":
             return None
         if not is_local(self._group):
-            return shared.expose(self._group, self.gpus[0], buffers[0], undo)
+            return peer_memory.expose(self._group, self.gpus[0], buffers[0], undo)
         if not self.topology.one_gpu:
             for rank, gpu, buffer in zip(self._group.ranks, self.gpus, buffers, strict=True):
-                shared.check_shareable(rank, gpu, buffer)
+                peer_memory.check_shareable(rank, gpu, buffer)
         return [0] * len(buffers)
 
     def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
@@ -254,10 +260,10 @@ class GpuRuntime:
         memory.upload(self.gpus[0], self.states[0] + offset, raw, self.queues.orders[0].private)
 
     def release(self, undo: ExitStack) -> None:
-        shared.release(self.gpus, undo)
+        peer_memory.release(self.gpus, undo)
 
     def collect(self) -> None:
-        shared.collect()
+        peer_memory.collect()
 
     def sync(self) -> None:
         self.queues.wait()

@@ -9,11 +9,11 @@ from ..errors import YaliError
 from ..group.base import Group, gather
 from ..protocol.kernels import KERNELS
 from ..protocol.layout import MAX_BLOCKS
+from .block_budget import DIVISORS
 from .blocks import Capacity, resident_blocks
 from .device import Gpu, visible_gpus
 from .driver import checked, cu
 from .nvlink import View, are_linked, look_from
-from .shares import DIVISORS
 
 
 class Topology(NamedTuple):

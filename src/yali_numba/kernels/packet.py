@@ -14,12 +14,12 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.barrier import meet_peer
+from ..device.chunks import read_own_share, read_shares
 from ..device.header import workspace_of
 from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
 from ..device.mailbox import rank_at, repeat
 from ..device.ptx import device
 from ..device.route import receives, share_of
-from ..device.shares import read_own_share, read_shares
 from ..device.vectors import Vector, write_vector
 from ..device.wait import keep_waiting, start_wait
 from ..protocol.call import Call

@@ -12,6 +12,7 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.barrier import meet_peer
+from ..device.chunks import read_own_share, read_shares, write_own_share, write_shares
 from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
 from ..device.mailbox import (
     Vectors,
@@ -24,7 +25,6 @@ from ..device.mailbox import (
     take_all,
 )
 from ..device.ptx import device
-from ..device.shares import read_own_share, read_shares, write_own_share, write_shares
 from ..protocol.call import Call
 from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..gpu.compiler import numba_targeting
+from ..compile.compiler import numba_targeting
 from .job import Job
 
 _OPTIONS = ("fastmath", "launch_bounds")  # those of `@cuda.jit` that are passed on

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import CommTimeout, YaliError
-from ..gpu import memory, shared
+from ..gpu import memory, peer_memory
 from ..gpu.device import Gpu, open_gpu
 from ..gpu.driver import LAUNCH_LOCK, call_all, checked, cu, refuse_blocking_launches
 from ..gpu.topology import can_reach
@@ -87,8 +87,8 @@ class _Arrays:
         for key, (_, array) in job.arrays.items():
             self._offsets[key] = nbytes
             nbytes += round_up(array[0].nbytes, LINE)
-        self._stride = round_up(max(1, nbytes), shared.GRANULE)
-        self._base = shared.workspaces(LocalGroup(range(job.ranks)), gpus, self._stride, undo)
+        self._stride = round_up(max(1, nbytes), peer_memory.GRANULE)
+        self._base = peer_memory.workspaces(LocalGroup(range(job.ranks)), gpus, self._stride, undo)
 
     def parameters(self, rank: int) -> Iterator[Any]:
         yield np.int64(rank)

@@ -21,11 +21,11 @@ __all__ = ["Violation", "stand_in"]
 def stand_in(gpus, *, links=None, **faults):
     """`links` has the arguments of `Nvml`, and the rest are those of `Hardware`."""
     pytest.importorskip("cuda.bindings")
-    from yali_numba.gpu import shared
+    from yali_numba.gpu import peer_memory
 
     from .driver import Driver
 
-    shared.collect()
+    peer_memory.collect()
     driver = Driver(Hardware(gpus, **faults))
     nvml = Nvml(gpus, driver.hardware.visible, **(links or {}))
     with pytest.MonkeyPatch.context() as patch:
@@ -36,5 +36,5 @@ def stand_in(gpus, *, links=None, **faults):
             driver.check()
             assert not nvml.users, "NVML was left running"
         finally:
-            shared.collect()
+            peer_memory.collect()
             driver.hardware.unmap_all()

@@ -15,7 +15,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver as cu
 
-from yali_numba.gpu import cache, device, modules, shared
+from yali_numba.compile import cache
+from yali_numba.gpu import device, modules, peer_memory
 from yali_numba.group.pages import create_memfd
 from yali_numba.protocol.kernels import KERNELS
 
@@ -144,7 +145,7 @@ class Driver:
 
     def check(self):
         gc.collect()
-        shared.collect()
+        peer_memory.collect()
         assert not self.hardware.violations
         assert not self.held(), f"leaked: {self.held()}"
 

@@ -42,7 +42,7 @@ def mem_pool(comm_or_group: Any, nbytes: int) -> Any:
 
 
 def _pool_over(array: Any) -> Any:
-    from ...gpu import shared
+    from ...gpu import peer_memory
     from ...gpu.driver import function_address
     from .slab import Slab, keep_forever
 
@@ -54,5 +54,5 @@ def _pool_over(array: Any) -> Any:
         pool = torch.cuda.MemPool(allocator)
     # Tensors and graphs can outlive the pool, and torch frees their memory only after them.
     alive = weakref.ref(pool)
-    shared.lend(array, lambda: alive() is None and slab.retire())
+    peer_memory.lend(array, lambda: alive() is None and slab.retire())
     return pool

@@ -28,7 +28,13 @@ from . import numba_settings
 from .claims import Claim
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("device/**/*.py", "kernels/*.py", "protocol/*.py", "gpu/compiler.py", "util/sizes.py")
+_SOURCES = (
+    "device/**/*.py",
+    "kernels/*.py",
+    "protocol/*.py",
+    "compile/compiler.py",
+    "util/sizes.py",
+)
 _COMPILERS = (
     *("numba", "numba-cuda", "llvmlite", "cuda-bindings"),
     *("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"),

@@ -26,7 +26,7 @@ _LANES = 8
 _MARGIN = 1.25
 
 
-def race_launch(world: int, most_blocks: int = _LANES) -> Launch:
+def timed_launch(world: int, most_blocks: int = _LANES) -> Launch:
     lanes = min(_LANES, most_blocks)
     plan = Plan(kernel="stream", lanes=lanes, ctas_per_lane=1, slot_bytes=64 * KiB)
     return Launch(Message("allreduce", DTYPE, NBYTES, world), "sum", 0, plan)
@@ -56,10 +56,10 @@ def time_calls(
                 for index, (gpu, _) in enumerate(streams)
             ]
 
-    barrier(group, "race")  # The calls' short timeout must not count a peer's set-up.
-    times = together(group, "raced", measure)
+    barrier(group, "timing")  # The calls' short timeout must not count a peer's set-up.
+    times = together(group, "timed", measure)
     ours = [math.inf if board.alarmed else time for time in times]
-    return float(max(gather(group, "race: times", ours)))
+    return float(max(gather(group, "timing: results", ours)))
 
 
 def host_wins(peer: float, host: float) -> bool:

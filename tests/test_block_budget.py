@@ -19,7 +19,7 @@ from yali_numba.protocol.kernels import KERNELS
 from support.standin import stand_in
 
 pytest.importorskip("cuda.bindings")
-from yali_numba.gpu import shares
+from yali_numba.gpu import block_budget
 
 from support.standin import driver as standin_driver
 
@@ -123,7 +123,7 @@ def test_threads_that_each_drive_a_rank_hold_one_share_until_the_last_lets_go(ma
         with listeners[rank][0] as listener:
             group = SocketGroup(rank, names, listener, 60)
         undo.callback(group.close)
-        return shares.take_share(group, [gpu], undo)
+        return block_budget.take_share(group, [gpu], undo)
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(take, range(4))) == [2] * 4
