@@ -61,7 +61,7 @@ def test_trace_draws_it(tmp_path):
 
 
 def test_the_checker_catches_its_mutants():
-    scenario, _ = find_fault(all_mutants()["toy.no-barrier.2"], range(5))
+    scenario, _ = find_fault(all_mutants()["toy.no-barrier"], range(5))
     assert scenario.name.startswith("toy allreduce")
 
 

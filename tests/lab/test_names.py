@@ -189,7 +189,7 @@ def flash(seen):
 """
     scheduler, seen = Scheduler(0, alone=True), ([], [])
     codes = {KERNELS["flash"].module: compile(source, "flash.py", "exec")}
-    kernel = Kernels(Primitives(scheduler), codes.__getitem__)["flash"]
+    kernel = Kernels(Primitives(scheduler), codes.__getitem__).module(*codes).flash
     scheduler.enqueue(0, Grid(lambda: kernel(seen[scheduler.thread.block.index]), 2, 2, 0, 1))
     scheduler.run()
     assert [sorted(block[:2]) for block in seen] == [[0, 1]] * 2

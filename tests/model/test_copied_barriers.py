@@ -14,7 +14,7 @@ import yali_numba
 from support.lessons import LESSONS
 
 SOURCE = Path(yali_numba.__file__).parent
-BARRIERS = {"syncthreads", "syncthreads_and", "syncthreads_or", "run_fallback"}
+BARRIERS = {"syncthreads", "syncthreads_and", "syncthreads_or"}
 
 
 def nodes(tree, kind):
@@ -50,7 +50,11 @@ def test_the_rule_follows_a_barrier_through_helpers(body, copied):
 
 
 def test_the_shipped_kernels_keep_the_rule():
-    paths = [*SOURCE.glob("kernels/*.py"), *SOURCE.glob("device/*.py")]
+    paths = [
+        *SOURCE.glob("kernels/*.py"),
+        *SOURCE.glob("device/*.py"),
+        *SOURCE.glob("device/epilogues/*.py"),
+    ]
     assert copied_barriers("\n".join(path.read_text() for path in paths)) == []
 
 

@@ -79,7 +79,11 @@ def test_the_rule_follows_a_poll_through_helpers(loop, found):
 
 
 def test_the_shipped_kernels_keep_the_rule():
-    paths = [*SOURCE.glob("kernels/*.py"), *SOURCE.glob("device/*.py")]
+    paths = [
+        *SOURCE.glob("kernels/*.py"),
+        *SOURCE.glob("device/*.py"),
+        *SOURCE.glob("device/epilogues/*.py"),
+    ]
     loops = waiting_loops("\n".join(path.read_text() for path in paths))
     assert [name for name, ends in loops if not ends] == []
-    assert {"take_all", "take_batch", "poll_packets", "wait_for_workers"} <= dict(loops).keys()
+    assert {"poll_mail", "poll_packets", "wait_for_workers"} <= dict(loops).keys()

@@ -3,19 +3,16 @@
 from numba import cuda
 
 from yali_numba.device import ptx
-from yali_numba.device.barrier import exit_barrier, meet_peer
+from yali_numba.device.barrier import entry_barrier, exit_barrier
 from yali_numba.device.header import workspace_of
-from yali_numba.device.lifecycle import begin_call, end_call
+from yali_numba.device.lifecycle import end_call
 from yali_numba.device.vectors import read_vector, write_vector
 from yali_numba.protocol.layout import RINGS, VECTOR
 
 
 @cuda.jit
 def toy(variant, call):
-    number = begin_call(variant, call)
-    # A peer that has entered this call no longer reads what the last one left in its workspace.
-    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
-    ok = ptx.syncthreads_and(header.agreed)
+    number, _, ok = entry_barrier(variant, call)
     first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
     stride = cuda.gridDim.x * variant.tile_bytes
     if ok:

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from ..errors import YaliError
-from ..protocol.kernels import KERNELS
+from ..protocol.kernels import KERNELS, device_code
 from ..protocol.variant import Variant
 
 _MISSING_LIBRARY = ("DynamicLibNotFoundError", "NvvmSupportError", "FunctionNotFoundError")
@@ -50,12 +50,12 @@ def numba_targeting(arch: int) -> Iterator[Any]:
 def compile_ptx(variant: Variant, arch: int) -> str:
     """PTX for compute capability `arch` (90 for 9.0). The entry point is named after the kernel."""
     with numba_targeting(arch) as cuda:
-        from ..device.ptx.intrinsics import kernel_signature
+        from ..device.ptx.intrinsics import call_as_named_tuple, entry_point
 
-        spec = KERNELS[variant.kernel]
+        call_type: Any = KERNELS[variant.kernel].call_type
         text: str = cuda.compile(
-            getattr(importlib.import_module(spec.module), spec.name).py_func,
-            kernel_signature(variant, spec.call_type, arch),
+            entry_point(*device_code(variant, importlib.import_module), arch),
+            (call_as_named_tuple(call_type),),
             device=False,
             abi="numba",
             cc=divmod(arch, 10),

@@ -7,7 +7,7 @@ from ..protocol.layout import EXIT_FLAGS, LINE, WORD
 from ..protocol.variant import Variant
 from . import ptx
 from .header import Header, post_header, wait_for_header, workspace_of
-from .lifecycle import NO_CALL
+from .lifecycle import NO_CALL, admit_next_call, begin_call
 from .ptx import device
 from .wait import wait_for_counter
 
@@ -21,6 +21,20 @@ def meet_peer(variant: Variant, call: Call, number: int, posts: bool) -> Header:
     if posts:
         post_header(call, number, peer)
     return wait_for_header(call, number, peer)
+
+
+@device
+def entry_barrier(variant: Variant, call: Call) -> tuple[int, Header, bool]:
+    """Begin the call, and wait until every rank has entered it. Only then may we write a slot.
+
+    Each peer's send is then ready, and it has finished the last call, which may have used the
+    workspace in another way. Gives the call's number, this thread's header, and whether all agreed.
+    """
+    number = begin_call(variant, call)
+    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
+    ok = ptx.syncthreads_and(header.agreed)
+    admit_next_call(variant, call)
+    return number, header, ok
 
 
 @device

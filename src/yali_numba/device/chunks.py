@@ -35,7 +35,7 @@ def read_own_share(variant: Variant, call: Call, offset: int, one_shot: bool) ->
 @device
 def read_shares(variant: Variant, call: Call, offset: int, one_shot: bool) -> Vectors:
     """What this rank contributes to each rank's share, by the index of its mailbox."""
-    if one_shot and not variant.is_reduce_scatter:
+    if one_shot and not variant.scatters:
         return ptx.for_each_rank(variant, repeat, read_own_share(variant, call, offset, one_shot))
     if all_whole(variant, call, call.send, offset):
         return ptx.for_each_rank(variant, read_share, call, offset, True)

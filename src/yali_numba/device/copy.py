@@ -34,7 +34,7 @@ def copy(variant: Variant, source: int, target: int, nbytes: int) -> None:
             offset = done + thread * VECTOR
             ptx.store_vector(target + offset, ptx.load_vector(source + offset))
             done = ptx.opaque(done + tile)
-    row, offset = variant.row_bytes, done + first_element(variant)
+    row, offset = variant.warp_bytes, done + first_element(variant)
     while offset < nbytes:
         # Two tiles in flight and not four, since here each element takes a register.
         room = nbytes - offset

@@ -119,7 +119,7 @@ def wait_for_workers(call: Call) -> None:
 @device
 def poison_tiles(variant: Variant, call: Call, first: int, step: int) -> None:
     """Fill tiles first, first + step, ... of recv with NaN, so that it passes for no result."""
-    end = call.nbytes * variant.world if variant.is_allgather else call.nbytes
+    end = call.nbytes * variant.world if variant.gathers else call.nbytes
     offset = first * variant.tile_bytes + cuda.threadIdx.x * VECTOR
     while offset < end:
         write_vector(variant, call.recv + offset, end - offset, (-1, -1))

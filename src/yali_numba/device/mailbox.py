@@ -7,9 +7,10 @@ Calls alternate between two buffers, and a call that succeeds leaves its buffer 
 start call n + 2 until it has every header of n + 1, which a peer sends only after finishing n.
 
 Peers go by `index`: the ranks less our own, in order. That keeps our rank out of the polling loop.
+Each poll is a trip to the L2 cache, so a thread waits for a whole batch of vectors in one loop.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..protocol.call import Call
 from ..protocol.layout import MAILBOX_BUFFER_BYTES, MAILBOXES, WORKSPACE_BYTES
@@ -17,10 +18,18 @@ from ..protocol.variant import Variant
 from . import ptx
 from .header import workspace_of
 from .ptx import device
-from .vectors import Vector
+from .vectors import Batch, Vector
 from .wait import keep_waiting, start_wait
 
 Vectors = Any  # a tuple with one for each rank; by index, the last is ours
+
+
+class Mail(NamedTuple):
+    """How one vector of a batch travels: at one offset in the mailboxes, to or from some peers."""
+
+    offset: int
+    first: int  # the index of the first peer; the others follow it
+    peers: int
 
 
 @device
@@ -31,15 +40,29 @@ def rank_at(variant: Variant, call: Call, index: int) -> int:
 
 
 @device
-def place_of(number: int, offset: int) -> int:
-    """A place in the first mailbox of this call's buffer, from the start of a workspace."""
+def mailbox_offset(number: int, offset: int) -> int:
+    """From the start of a workspace, to `offset` in the first mailbox of this call's buffer."""
     return MAILBOXES + (number & 1) * MAILBOX_BUFFER_BYTES + offset
 
 
 @device
-def encode(word: int) -> int:
+def outbox(variant: Variant, call: Call, index: int) -> int:
+    """Our mailbox in a peer's workspace. It has none for itself, so ours may come one earlier."""
+    above = workspace_of(call, 1) + call.rank * variant.mailbox_bytes
+    below = workspace_of(call, 0) + (call.rank - 1) * variant.mailbox_bytes
+    return (above if index >= call.rank else below) + index * WORKSPACE_BYTES
+
+
+@device
+def inbox(variant: Variant, call: Call, mail: Mail, peer: int) -> int:
+    index = mail.first + peer
+    return workspace_of(call, call.rank) + index * variant.mailbox_bytes + mail.offset
+
+
+@device
+def encode(vector: Vector) -> Vector:
     """Words travel inverted. All ones, a NaN in every float type, goes as another NaN."""
-    return ptx.at_least_one(~word)
+    return ptx.at_least_one(~vector[0]), ptx.at_least_one(~vector[1])
 
 
 @device
@@ -48,13 +71,18 @@ def store_words(address: int, words: Vector) -> None:
 
 
 @device
-def put(variant: Variant, index: int, call: Call, place: int, vectors: Vectors) -> None:
+def put(variant: Variant, index: int, call: Call, offset: int, vectors: Vectors) -> None:
     if index < variant.world - 1:
-        # A peer below us leaves itself out of its mailboxes, so there ours comes one earlier.
-        above = workspace_of(call, 1) + call.rank * variant.mailbox_bytes
-        below = workspace_of(call, 0) + (call.rank - 1) * variant.mailbox_bytes
-        address = (above if index >= call.rank else below) + index * WORKSPACE_BYTES + place
-        store_words(address, (encode(vectors[index][0]), encode(vectors[index][1])))
+        store_words(outbox(variant, call, index) + offset, encode(vectors[index]))
+
+
+@device
+def put_batch(variant: Variant, call: Call, mail: Batch, batch: Batch) -> None:
+    for index in range(variant.batch):
+        (offset, first, peers), words = mail[index], encode(batch[index])
+        for peer in range(variant.world - 1):
+            address = outbox(variant, call, first + peer) + offset
+            ptx.store_pair_if(peer < peers, address, words, "relaxed", "sys")
 
 
 @device
@@ -63,45 +91,81 @@ def repeat(variant: Variant, index: int, vector: Vector) -> Vector:
 
 
 @device
-def put_all(variant: Variant, call: Call, place: int, vector: Vector) -> None:
-    ptx.for_each_rank(variant, put, call, place, ptx.for_each_rank(variant, repeat, vector))
+def put_all(variant: Variant, call: Call, offset: int, vector: Vector) -> None:
+    ptx.for_each_rank(variant, put, call, offset, ptx.for_each_rank(variant, repeat, vector))
 
 
 @device
-def look(variant: Variant, index: int, first: int) -> Vector:
+def look(variant: Variant, peer: int, call: Call, mail: Mail) -> Vector:
     words: Vector = (-1, -1)
-    if index < variant.world - 1:
-        words = ptx.load_pair(first + index * variant.mailbox_bytes, "relaxed", "sys")
+    if peer < mail.peers:
+        words = ptx.load_pair(inbox(variant, call, mail, peer), "relaxed", "sys")
     return words
 
 
 @device
-def decode(variant: Variant, index: int, words: Vectors) -> Vector:
-    return ~words[index][0], ~words[index][1]
+def look_at_all(variant: Variant, index: int, call: Call, mail: Batch) -> Vectors:
+    return ptx.for_each_rank(variant, look, call, mail[index])
 
 
 @device
-def take_all(variant: Variant, call: Call, place: int) -> tuple[Vectors, bool]:
-    """Wait for a vector from every peer. Gives them by index, and whether they came."""
-    first, wait = workspace_of(call, call.rank) + place, start_wait()
+def decode(variant: Variant, peer: int, words: Vectors) -> Vector:
+    return ~words[peer][0], ~words[peer][1]
+
+
+@device
+def decode_all(variant: Variant, index: int, words: Batch) -> Vectors:
+    return ptx.for_each_rank(variant, decode, words[index])
+
+
+@device
+def poll_mail(variant: Variant, call: Call, mail: Batch) -> tuple[Batch, bool]:
+    """Gives the peers' vectors for each `Mail`, by index, and whether all came in time."""
+    wait = start_wait()
     while True:
-        words = ptx.for_each_rank(variant, look, first)
-        late = -1
-        for index in range(variant.world - 1):
-            late = index if (words[index][0] == 0) | (words[index][1] == 0) else late
-        if late < 0:
+        words = ptx.for_each_in_batch(variant, look_at_all, call, mail)
+        # `arrived` does not depend on `late`, so only a wait that goes on pays for finding that.
+        arrived, late = True, 0
+        for index in range(variant.batch):
+            for peer in range(variant.world - 1):
+                low, high = words[index][peer]
+                here = (low != 0) & (high != 0)
+                arrived, late = arrived & here, late if here else mail[index].first + peer
+        if arrived:
             break
         wait = keep_waiting(ptx.reread(call), rank_at(variant, call, late), wait)
         if wait.expired:
             break
-    return ptx.for_each_rank(variant, decode, words), late < 0
+    return ptx.for_each_in_batch(variant, decode_all, words), arrived
 
 
 @device
-def empty_all(variant: Variant, call: Call, place: int) -> None:
-    for index in range(variant.world - 1):
-        address = workspace_of(call, call.rank) + place + index * variant.mailbox_bytes
-        store_words(address, (0, 0))
+def take_batch(variant: Variant, call: Call, mail: Batch) -> tuple[Batch, bool]:
+    """Wait for a batch's mail, and empty its places."""
+    vectors, ok = poll_mail(variant, call, mail)
+    for index in range(variant.batch):
+        for peer in range(variant.world - 1):
+            if peer < mail[index].peers:
+                store_words(inbox(variant, call, mail[index], peer), (0, 0))
+    return vectors, ok
+
+
+@device
+def first_from_all(variant: Variant, index: int, offset: int) -> Mail:
+    return Mail(offset, 0, variant.world - 1 if index == 0 else 0)
+
+
+@device
+def take_all(variant: Variant, call: Call, offset: int) -> tuple[Vectors, bool]:
+    """Wait for one vector from every peer. `empty_all` must follow, once the result is sent."""
+    vectors, ok = poll_mail(variant, call, ptx.for_each_in_batch(variant, first_from_all, offset))
+    return vectors[0], ok
+
+
+@device
+def empty_all(variant: Variant, call: Call, offset: int) -> None:
+    for peer in range(variant.world - 1):
+        store_words(inbox(variant, call, first_from_all(variant, 0, offset), peer), (0, 0))
 
 
 @device

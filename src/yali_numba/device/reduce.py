@@ -91,7 +91,7 @@ def first_element(variant: Variant) -> int:
 
 @device
 def reduce_elements(variant: Variant, start: int, end: int, stride: int, evict_first: bool) -> None:
-    row, offset = variant.row_bytes, start + first_element(variant)
+    row, offset = variant.warp_bytes, start + first_element(variant)
     while offset < end:
         room = end - offset
         vectors = ptx.load_sources(variant, offset, row, room)

@@ -26,9 +26,9 @@ class Share(NamedTuple):
 @device
 def share_of(variant: Variant, call: Call, owner: int, one_shot: bool) -> Share:
     """With `one_shot`, an allreduce is not cut up: each rank reduces all of it for itself."""
-    if variant.is_reduce_scatter:
+    if variant.scatters:
         return Share(owner * call.nbytes, 0, call.nbytes)
-    if variant.is_allgather:
+    if variant.gathers:
         return Share(0, owner * call.nbytes, call.nbytes)
     if one_shot:
         return Share(0, 0, call.nbytes)
@@ -39,21 +39,21 @@ def share_of(variant: Variant, call: Call, owner: int, one_shot: bool) -> Share:
 @device
 def contributes(variant: Variant, call: Call, rank: int, owner: int) -> bool:
     """Whether the owner's share needs the rank's send."""
-    if variant.is_allgather:
+    if variant.gathers:
         return rank == owner
-    return rank == call.root or not variant.is_broadcast
+    return rank == call.root or not variant.rooted
 
 
 @device
 def receives(variant: Variant, call: Call, rank: int) -> bool:
     """Whether the rank gets any result."""
-    return rank != call.root or not variant.is_broadcast
+    return rank != call.root or not variant.rooted
 
 
 @device
 def delivers(variant: Variant, one_shot: bool) -> bool:
     """Whether owners pass their shares on to other ranks."""
-    return not (one_shot or variant.is_reduce_scatter)
+    return not (one_shot or variant.scatters)
 
 
 @device

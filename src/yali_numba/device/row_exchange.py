@@ -15,11 +15,9 @@ from ..protocol.variant import Variant
 from . import ptx
 from .barrier import meet_peer
 from .lifecycle import admit_next_call, begin_call, call_number, end_call_with, explain_no_call
-from .mail_batch import put_batch
-from .mailbox import Vectors, in_rank_order
-from .norm import poison_rows
+from .mailbox import Vectors, in_rank_order, put_batch
 from .ptx import device
-from .rows import first_offset, in_row, is_aligned, position, read_batch
+from .rows import first_offset, in_row, is_aligned, poison_rows, position, read_batch
 from .vectors import Vector
 
 # All that mailboxes hold is within this. A mask with it tells the compiler that 32 bits will do.

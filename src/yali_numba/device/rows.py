@@ -4,8 +4,6 @@ A thread has the same vectors of a row at every step, and so reads back only wha
 It moves them in batches, to have several on their way at once.
 """
 
-from typing import Any
-
 from numpy import int32
 
 from ..protocol.call import NormCall
@@ -13,9 +11,7 @@ from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .ptx import device
-from .vectors import Vector, aligned, read_vector, write_vector
-
-Batch = Any  # a tuple of vectors, each a tile after the last
+from .vectors import Batch, Vector, aligned, read_vector, write_vector
 
 
 @device
@@ -71,3 +67,31 @@ def read_batch(variant: Variant, call: NormCall, address: int, offset: int) -> B
 @device
 def write_batch(variant: Variant, call: NormCall, address: int, offset: int, batch: Batch) -> None:
     ptx.for_each_in_batch(variant, write_in_row, call, address, offset, batch)
+
+
+@device
+def add_residual(variant: Variant, index: int, sums: Batch, residuals: Batch) -> Vector:
+    vector: Vector = ptx.add_vectors(variant, sums[index], residuals[index])
+    return vector
+
+
+@device
+def write_residual(variant: Variant, call: NormCall, row: int, offset: int, batch: Batch) -> None:
+    write_batch(variant, call, call.new_residual + position(call, row, offset), offset, batch)
+
+
+@device
+def poison_rows(variant: Variant, call: NormCall, first: int, step: int) -> None:
+    """Fill rows first, first + step, ... of all that the call writes with NaN."""
+    row = first
+    while row < call.tokens:
+        offset = first_offset()
+        while offset < call.row_bytes:
+            at, room = position(call, row, offset), call.row_bytes - offset
+            write_vector(variant, call.new_residual + at, room, (-1, -1))
+            if variant.quantiser.applies(call):
+                variant.quantiser.poison_vector(variant, call, row, offset)
+            else:
+                write_vector(variant, call.recv + at, room, (-1, -1))
+            offset = ptx.opaque(offset + variant.tile_bytes)
+        row = ptx.opaque(row + step)

@@ -1,11 +1,14 @@
 """Vectors from and to arrays of any alignment and length."""
 
+from typing import Any
+
 from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .ptx import device
 
 Vector = tuple[int, int]
+Batch = Any  # a tuple with one for each of the vectors that a thread moves together, a tile apart
 
 
 @device
@@ -30,18 +33,3 @@ def write_vector(variant: Variant, address: int, room: int, vector: Vector) -> N
         ptx.store_vector(address, vector)
     else:
         ptx.store_elements(variant, address, variant.itemsize, room, vector, False)
-
-
-@device
-def write_fp8(variant: Variant, array: int, offset: int, room: int, word: int) -> None:
-    """A byte for each element of a vector. `offset` and `room` are those of the vector."""
-    address, width = array + offset // variant.itemsize, VECTOR // variant.itemsize
-    if room < VECTOR or address & (width - 1) != 0:
-        end = address + min(room, VECTOR) // variant.itemsize
-        while address < end:
-            ptx.store_part(address, word, "u8")
-            address, word = ptx.opaque(address + 1), word >> 8
-    elif width == 8:
-        ptx.store_part(address, word, "u64")
-    else:
-        ptx.store_part(address, word, "u32")

@@ -6,12 +6,14 @@ it is. So the emulator runs where Numba-CUDA cannot be installed, and starts wit
 
 import builtins
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import resolve_name
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..protocol.kernels import KERNELS, source_of
+from ..protocol.call import Call
+from ..protocol.kernels import device_code, source_of
+from ..protocol.variant import Variant
 from .cuda.threads import Threads
 
 DEVICE = "yali_numba.device"
@@ -26,21 +28,22 @@ def shipped_code(module: str) -> CodeType:
 
 
 class Kernels:
-    """The kernels by name, bound to one set of primitives."""
+    """The kernels, bound to one set of primitives."""
 
     def __init__(self, primitives: Any, code: Callable[[str], CodeType] = shipped_code) -> None:
         self._modules: dict[str, Any] = {f"{DEVICE}.ptx": primitives, "numba": _NUMBA}
-        self._code, primitives.body_of = code, self._body_of
+        self._code, self._loaded = code, dict[Variant, Callable[[Call], None]]()
         self._builtins = {**vars(builtins), "__import__": self._import}
 
-    def __getitem__(self, kernel: str) -> Callable[..., None]:
-        function: Callable[..., None] = getattr(self._module(KERNELS[kernel].module), kernel)
-        return function
+    def load(self, variant: Variant) -> Callable[[Call], None]:
+        """What each thread of a launch runs."""
+        if variant not in self._loaded:
+            kernel, linked, fallback = device_code(variant, self.module)
+            given = {"run_fallback": fallback} if fallback else {}
+            self._loaded[variant] = partial(kernel, linked, **given)
+        return self._loaded[variant]
 
-    def _body_of(self, kernel: str) -> Any:
-        return getattr(self._module(KERNELS[kernel].module), KERNELS[kernel].body)
-
-    def _module(self, name: str) -> Any:
+    def module(self, name: str) -> Any:
         if name not in self._modules:
             module = ModuleType(name)
             vars(module).update(__builtins__=self._builtins, __package__=name.rpartition(".")[0])
@@ -53,7 +56,7 @@ class Kernels:
     ) -> Any:
         full = resolve_name("." * level + name, scope["__package__"])
         if full in _DEVICE_CODE:
-            return SimpleNamespace(**{part: self._module(f"{full}.{part}") for part in names})
+            return SimpleNamespace(**{part: self.module(f"{full}.{part}") for part in names})
         if full in self._modules or full.rpartition(".")[0] in _DEVICE_CODE:
-            return self._module(full)
+            return self.module(full)
         return builtins.__import__(name, scope, None, names, level)

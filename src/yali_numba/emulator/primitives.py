@@ -22,8 +22,6 @@ class Primitives:
     # A parked thread wakes only when a word that it read has changed, so it must read the alarm.
     POLLS_PER_CHECK = 1
 
-    body_of: Callable[[Any], Any]  # given by the `Kernels` that run on these primitives
-
     widen = staticmethod(arithmetic.widen)
     combine = staticmethod(arithmetic.combine)
     narrow = staticmethod(arithmetic.narrow)
@@ -43,9 +41,6 @@ class Primitives:
         self, variant: Variant, step: Callable[..., Any], *rest: Any
     ) -> list[Any]:
         return [step(variant, index, *rest) for index in range(variant.batch)]
-
-    def run_fallback(self, variant: Variant, call: Call, number: int) -> Any:
-        return self.body_of(variant.fallback)(variant, call, number)
 
     def reread_thread(self) -> int:
         return self._scheduler.thread.index

@@ -69,7 +69,7 @@ class EmulatorRuntime:
 
     def load(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
-            self.kernels[variant.kernel]
+            self.kernels.load(replace(variant, threads=THREADS))
 
     def prepare(self, launch: Launch) -> Launcher:
         return partial(self._run, launch)
@@ -96,7 +96,7 @@ class EmulatorRuntime:
             recv_region=regions[1],
             **{array.name: buffer.address for array, buffer in arrays},
         )
-        body = partial(self.kernels[variant.kernel], variant, call)
+        body = partial(self.kernels.load(variant), call)
         shared_bytes = launch.kernel.shared_bytes(variant)
         grid = Grid(body, launch.blocks(THREADS), THREADS, shared_bytes, call.timeout_ns, buffers)
         self.scheduler.enqueue(place, grid._replace(stream=stream))

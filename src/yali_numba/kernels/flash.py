@@ -9,12 +9,14 @@ Where a peer's array cannot be addressed, the blocks run the code of the plan's 
 That peer has launched the fallback itself.
 """
 
+from typing import Any
+
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import exit_barrier, meet_peer
+from ..device.barrier import entry_barrier, exit_barrier
 from ..device.header import Header
-from ..device.lifecycle import admit_next_call, begin_call, end_call
+from ..device.lifecycle import end_call
 from ..device.ptx import device
 from ..device.reduce import reduce_elements, reduce_tiles, set_source, set_target
 from ..device.route import Share, contributes, delivers, receives, share_of
@@ -29,19 +31,15 @@ TILES_FOR_A_HEAD = 2048
 
 
 @cuda.jit
-def flash(variant: Variant, call: RingCall) -> None:
-    number = begin_call(variant, call)
-    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
-    # The entry barrier: every rank's send is ready, and its recv is ours to write.
-    ok = ptx.syncthreads_and(header.agreed)
-    admit_next_call(variant, call)
+def flash(variant: Variant, call: RingCall, run_fallback: Any) -> None:
+    number, header, ok = entry_barrier(variant, call)
     if ok:
         # All ranks read the same headers, so all take the same path.
         no_peer = cuda.threadIdx.x >= variant.world
         if ptx.syncthreads_and(no_peer or (header.send != 0 and header.recv != 0)):
             ok = reduce_directly(variant, call, number, header)
         else:
-            ok = ptx.run_fallback(variant, call, number)
+            ok = run_fallback(variant, call, number)
     end_call(variant, call, number, ok, cuda.gridDim.x)
 
 

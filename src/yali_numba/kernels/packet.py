@@ -13,17 +13,16 @@ from typing import Any
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import meet_peer
 from ..device.chunks import read_own_share, read_shares
 from ..device.header import workspace_of
-from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
-from ..device.mailbox import rank_at, repeat
+from ..device.mailbox import rank_at
 from ..device.ptx import device
 from ..device.route import receives, share_of
+from ..device.vector_exchange import push_as_fallback, push_call
 from ..device.vectors import Vector, write_vector
 from ..device.wait import keep_waiting, start_wait
 from ..protocol.call import Call
-from ..protocol.layout import MAILBOX_BUFFER_BYTES, MAILBOXES, VECTOR
+from ..protocol.layout import MAILBOX_BUFFER_BYTES, MAILBOXES
 from ..protocol.variant import Variant
 
 LOW_32_BITS = (1 << 32) - 1
@@ -32,34 +31,16 @@ TAG_BIT = 1 << 30
 
 @cuda.jit
 def packet(variant: Variant, call: Call) -> None:
-    workers = cuda.gridDim.x - 1
-    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
-    works = cuda.blockIdx.x < workers and first < call.nbytes
-    ptx.wait_for_last_kernel(variant)
-    vectors = ptx.for_each_rank(variant, repeat, (0, 0))
-    if works:  # Before the call's number is read, so that the two loads overlap.
-        vectors = read_shares(variant, call, first, True)
-    number = call_number(call)
-    explain_no_call(call, number)
-    ok = number != NO_CALL
-    if cuda.blockIdx.x == workers:
-        # One extra block swaps headers, so that the data does not wait for them.
-        ok = meet_peer(variant, call, number, True).agreed
-    else:
-        # Safe this early: the next launch also waits for the block that swaps headers.
-        admit_next_call(variant, call)
-        if ok and works:
-            ok = swap_packets(variant, call, number, first, workers, vectors)
-    end_call(variant, call, number, ok, workers)
+    push_call(variant, call, swap_packets, one_shot=True)
 
 
 @device
 def swap_packets(
-    variant: Variant, call: Call, number: int, first: int, workers: int, vectors: Any
+    variant: Variant, call: Call, number: int, first: int, workers: int, vectors: Any, _: bool
 ) -> bool:
     """A thread's part, given its first vectors. It sends all before it waits for any."""
     offset, stride = first, workers * variant.tile_bytes
-    while offset < call.nbytes and (call.rank == call.root or not variant.is_broadcast):
+    while offset < call.nbytes and (call.rank == call.root or not variant.rooted):
         ptx.for_each_rank(variant, push_packets, call, number, offset, vectors)
         offset += stride
         if offset < call.nbytes:
@@ -73,12 +54,7 @@ def swap_packets(
 
 @device
 def run_packet(variant: Variant, call: Call, number: int) -> bool:
-    """For a kernel that has swapped headers itself, and falls back on this one."""
-    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
-    if first >= call.nbytes:
-        return True
-    vectors = read_shares(variant, call, first, True)
-    return swap_packets(variant, call, number, first, cuda.gridDim.x, vectors)
+    return push_as_fallback(variant, call, number, swap_packets, one_shot=True)
 
 
 @device
@@ -121,7 +97,7 @@ def push_packets(
 
 @device
 def sends_to_us(variant: Variant, call: Call, sender: int) -> bool:
-    return sender != call.rank and (sender == call.root or not variant.is_broadcast)
+    return sender != call.rank and (sender == call.root or not variant.rooted)
 
 
 @device
@@ -131,7 +107,7 @@ def peek(
     """The sender's vector, and 0 if all of it has arrived. Our own is never sent."""
     tag = packet_tag(call, number)
     address = mailbox(variant, call, number, sender, call.rank) + offset
-    if variant.is_broadcast and sender != call.root:
+    if variant.rooted and sender != call.root:
         return 0, 0, 0
     # Our own mailbox is read too, since a branch would keep the loads from flying together.
     low, low_missing = get_word(address, tag)
@@ -149,7 +125,7 @@ def finish_packets(
     variant: Variant, sender: int, call: Call, number: int, offset: int, vectors: Any
 ) -> None:
     """Write what is only copied, and zero the sender's packets."""
-    if variant.is_allgather or (variant.is_broadcast and sender == call.root):
+    if variant.gathers or (variant.rooted and sender == call.root):
         address = call.recv + share_of(variant, call, sender, True).recv_offset + offset
         write_vector(variant, address, call.nbytes - offset, vectors[sender])
     if sends_to_us(variant, call, sender):

@@ -11,63 +11,30 @@ Any thread may handle any vector, so ranks need not have the same grid.
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import meet_peer
 from ..device.chunks import read_own_share, read_shares, write_own_share, write_shares
-from ..device.lifecycle import NO_CALL, admit_next_call, call_number, end_call, explain_no_call
 from ..device.mailbox import (
     Vectors,
     empty_all,
     in_rank_order,
-    place_of,
+    mailbox_offset,
     put,
     put_all,
-    repeat,
     take_all,
 )
 from ..device.ptx import device
+from ..device.vector_exchange import push_as_fallback, push_call, span
 from ..protocol.call import Call
-from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 
 
 @cuda.jit
 def push(variant: Variant, call: Call) -> None:
-    push_call(variant, call, one_shot=True)
+    push_call(variant, call, exchange, one_shot=True)
 
 
 @cuda.jit
 def push2(variant: Variant, call: Call) -> None:
-    push_call(variant, call, one_shot=variant.is_reduce_scatter)
-
-
-@device
-def push_call(variant: Variant, call: Call, one_shot: bool) -> None:
-    workers = cuda.gridDim.x - 1
-    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
-    works = cuda.blockIdx.x < workers and first < span(call, one_shot)
-    ptx.wait_for_last_kernel(variant)
-    vectors = ptx.for_each_rank(variant, repeat, (0, 0))
-    if works:  # Before the call's number is read, so that the two loads overlap.
-        vectors = read_shares(variant, call, first, one_shot)
-    number = call_number(call)
-    explain_no_call(call, number)
-    ok = number != NO_CALL
-    if cuda.blockIdx.x == workers:
-        # One extra block swaps headers, so that the data does not wait for them. If they differ,
-        # it fails the call and overwrites whatever the others have made of the peers' data.
-        ok = meet_peer(variant, call, number, True).agreed
-    else:
-        # Safe this early: the next launch also waits for the block that swaps headers.
-        admit_next_call(variant, call)
-        if ok and works:
-            ok = exchange(variant, call, number, first, workers, vectors, one_shot)
-    end_call(variant, call, number, ok, workers)
-
-
-@device
-def span(call: Call, one_shot: bool) -> int:
-    """The bytes that go to each peer in a trip."""
-    return call.nbytes if one_shot else call.share_bytes
+    push_call(variant, call, exchange, one_shot=variant.scatters)
 
 
 @device
@@ -85,53 +52,43 @@ def exchange(
     ours, second_half = vectors[variant.world - 1], variant.mailbox_bytes >> 1
     offset = first
     while offset < end:
-        ptx.for_each_rank(variant, put, ptx.reread(call), place_of(number, offset), vectors)
+        ptx.for_each_rank(variant, put, ptx.reread(call), mailbox_offset(number, offset), vectors)
         offset += stride
         if offset < end:
             vectors = read_shares(variant, call, offset, one_shot)
 
     offset = first
     while offset < end:
-        call, place = ptx.reread(call), place_of(number, offset)
-        theirs, ok = take_all(variant, call, place)
+        call, mail_offset = ptx.reread(call), mailbox_offset(number, offset)
+        theirs, ok = take_all(variant, call, mail_offset)
         if not ok:
             return False
         result = ptx.reduce(variant, ptx.for_each_rank(variant, in_rank_order, call, theirs, ours))
         if not one_shot:
-            put_all(variant, call, place + second_half, result)
+            put_all(variant, call, mail_offset + second_half, result)
         write_own_share(variant, call, offset, one_shot, result)
-        empty_all(variant, call, place)
+        empty_all(variant, call, mail_offset)
         offset += stride
         if offset < end:
             ours = read_own_share(variant, call, offset, one_shot)
 
     offset = first
     while offset < end and not one_shot:
-        call, place = ptx.reread(call), place_of(number, offset) + second_half
-        theirs, ok = take_all(variant, call, place)
+        call, mail_offset = ptx.reread(call), mailbox_offset(number, offset) + second_half
+        theirs, ok = take_all(variant, call, mail_offset)
         if not ok:
             return False
         write_shares(variant, call, offset, theirs)
-        empty_all(variant, call, place)
+        empty_all(variant, call, mail_offset)
         offset += stride
     return True
 
 
 @device
-def run_with_all_blocks(variant: Variant, call: Call, number: int, one_shot: bool) -> bool:
-    """For a kernel that has swapped headers itself, and falls back on one of these."""
-    first = cuda.blockIdx.x * variant.tile_bytes + cuda.threadIdx.x * VECTOR
-    if first >= span(call, one_shot):
-        return True
-    vectors = read_shares(variant, call, first, one_shot)
-    return exchange(variant, call, number, first, cuda.gridDim.x, vectors, one_shot)
-
-
-@device
 def run_push(variant: Variant, call: Call, number: int) -> bool:
-    return run_with_all_blocks(variant, call, number, one_shot=True)
+    return push_as_fallback(variant, call, number, exchange, one_shot=True)
 
 
 @device
 def run_push2(variant: Variant, call: Call, number: int) -> bool:
-    return run_with_all_blocks(variant, call, number, one_shot=variant.is_reduce_scatter)
+    return push_as_fallback(variant, call, number, exchange, one_shot=variant.scatters)

@@ -8,9 +8,14 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.lifecycle import NO_CALL
-from ..device.mail_batch import Mail, take_batch
-from ..device.mailbox import empty_all, place_of, put_all, take_all
-from ..device.norm import add_squares, normalise, write_residual
+from ..device.mailbox import (
+    Mail,
+    empty_all,
+    mailbox_offset,
+    put_all,
+    take_all,
+    take_batch,
+)
 from ..device.ptx import device
 from ..device.row_exchange import (
     has_row,
@@ -22,15 +27,14 @@ from ..device.row_exchange import (
     sum_of,
 )
 from ..device.rows import (
-    Batch,
     first_offset,
     in_row,
     position,
-    read_batch,
     read_in_row,
     write_in_row,
+    write_residual,
 )
-from ..device.vectors import Vector
+from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
 
@@ -52,10 +56,10 @@ def exchange_in_two_shots(variant: Variant, call: NormCall) -> tuple[int, bool]:
 
 @device
 def route(variant: Variant, call: NormCall, number: int, row: int, offset: int) -> tuple[int, int]:
-    """Which rank sums a vector, and its place in the mailboxes."""
+    """Which rank sums a vector, and its offset in the mailboxes."""
     chunk, within = divmod(padded_position(call, row, offset), variant.chunk_bytes)
     turn, owner = divmod(chunk, variant.world)
-    return owner, place_of(number, turn * variant.chunk_bytes + within)
+    return owner, mailbox_offset(number, turn * variant.chunk_bytes + within)
 
 
 @device
@@ -63,9 +67,9 @@ def mail_to_owner(
     variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
 ) -> Mail:
     offset += index * variant.tile_bytes
-    owner, place = route(variant, call, number, row, offset)
+    owner, mail_offset = route(variant, call, number, row, offset)
     peers = 1 if in_row(call, offset) & (owner != call.rank) & (number != NO_CALL) else 0
-    return Mail(place, owner - (owner > call.rank), peers)
+    return Mail(mail_offset, owner - (owner > call.rank), peers)
 
 
 @device
@@ -74,17 +78,17 @@ def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
     row, offset = cuda.blockIdx.x, first_offset()
     while has_row(call, row) and in_row(call, offset):
         call = ptx.reread(call)
-        owner, place = route(variant, call, number, row, offset)
+        owner, mail_offset = route(variant, call, number, row, offset)
         if owner == call.rank:
             at = position(call, row, offset)
             ours = read_in_row(variant, 0, call, call.send + at, offset)
-            theirs, ok = take_all(variant, call, place)
+            theirs, ok = take_all(variant, call, mail_offset)
             if not ok:
                 return False
             total = sum_of(variant, call, theirs, ours)
-            put_all(variant, call, place + (variant.mailbox_bytes >> 1), total)
+            put_all(variant, call, mail_offset + (variant.mailbox_bytes >> 1), total)
             residual = read_in_row(variant, 0, call, call.residual + at, offset)
-            empty_all(variant, call, place)
+            empty_all(variant, call, mail_offset)
             residual = ptx.add_vectors(variant, total, residual)
             write_in_row(variant, 0, call, call.new_residual + at, offset, (residual,))
         row, offset = next_in_block(call, row, offset, variant.tile_bytes)
@@ -95,8 +99,8 @@ def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
 def mail_from_owner(
     variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
 ) -> Mail:
-    place, owner, peers = mail_to_owner(variant, index, call, number, row, offset)
-    return Mail(place + (variant.mailbox_bytes >> 1), owner, peers)
+    mail_offset, owner, peers = mail_to_owner(variant, index, call, number, row, offset)
+    return Mail(mail_offset + (variant.mailbox_bytes >> 1), owner, peers)
 
 
 @device
@@ -123,15 +127,15 @@ def receive_rows(variant: Variant, call: NormCall, number: int) -> bool:
             call = ptx.reread(call)
             mail = ptx.for_each_in_batch(variant, mail_from_owner, call, number, row, offset)
             residuals = ptx.for_each_in_batch(variant, read_residual, call, row, offset, mail)
-            weights = read_batch(variant, call, call.weight + offset, offset)
+            weights = variant.norm.read_weights(variant, call, offset)
             sums, ok = take_batch(variant, call, mail)
             number = number if ok else NO_CALL  # A thread that has failed waits for no more.
             residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)
-            ptx.for_each_in_batch(variant, add_squares, offset, residuals)
+            ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
             if not in_row(call, offset + variant.batch_bytes):
                 break
             write_residual(variant, call, row, offset, residuals)
             offset += variant.batch_bytes
-        normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+        variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
         row = next_row(row)
     return number != NO_CALL

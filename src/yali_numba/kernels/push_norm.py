@@ -7,9 +7,7 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no_call
-from ..device.mail_batch import Mail, put_batch, take_batch
-from ..device.mailbox import place_of
-from ..device.norm import add_residual, add_squares, normalise, normalise_last, write_residual
+from ..device.mailbox import Mail, mailbox_offset, put_batch, take_batch
 from ..device.ptx import device
 from ..device.row_exchange import (
     has_row,
@@ -20,8 +18,15 @@ from ..device.row_exchange import (
     sum_of,
     workers,
 )
-from ..device.rows import Batch, first_offset, in_row, position, read_batch
-from ..device.vectors import Vector
+from ..device.rows import (
+    add_residual,
+    first_offset,
+    in_row,
+    position,
+    read_batch,
+    write_residual,
+)
+from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
 
@@ -52,7 +57,7 @@ def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
     admit_next_call(variant, call)
     residuals, weights, ok = add_sums(variant, call, row, offset, mail, ours)
     explain_no_call(call, number)  # With no call, a thread has had no mail to wait for.
-    normalise_last(variant, call, row, offset, residuals, weights)
+    variant.norm.normalise_last(variant, call, row, offset, residuals, weights)
     return number, ok & (number != NO_CALL)
 
 
@@ -60,9 +65,10 @@ def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
 def mail_with_all(
     variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
 ) -> Mail:
-    place = place_of(number, padded_position(call, row, offset)) + index * variant.tile_bytes
-    exists = in_row(call, offset + index * variant.tile_bytes) & (number != NO_CALL)
-    return Mail(place, 0, variant.world - 1 if exists else 0)
+    first, skipped = padded_position(call, row, offset), index * variant.tile_bytes
+    mail_offset = mailbox_offset(number, first) + skipped
+    exists = in_row(call, offset + skipped) & (number != NO_CALL)
+    return Mail(mail_offset, 0, variant.world - 1 if exists else 0)
 
 
 @device
@@ -76,11 +82,11 @@ def add_sums(
 ) -> tuple[Batch, Batch, bool]:
     """Gives a batch of the new residual, its weights, and whether the peers' part of it came."""
     residuals = read_batch(variant, call, call.residual + position(call, row, offset), offset)
-    weights = read_batch(variant, call, call.weight + offset, offset)
+    weights = variant.norm.read_weights(variant, call, offset)
     theirs, ok = take_batch(variant, call, mail)
     sums = ptx.for_each_in_batch(variant, sum_vector, call, theirs, ours)
     residuals = ptx.for_each_in_batch(variant, add_residual, sums, residuals)
-    ptx.for_each_in_batch(variant, add_squares, offset, residuals)
+    ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
     return residuals, weights, ok
 
 
@@ -99,6 +105,6 @@ def finish_rows(variant: Variant, call: NormCall, number: int) -> bool:
                 break
             write_residual(variant, call, row, offset, residuals)
             offset += variant.batch_bytes
-        normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+        variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
         row = next_row(row)
     return number != NO_CALL

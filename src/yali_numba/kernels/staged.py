@@ -11,10 +11,10 @@ which keeps them in the L2 cache.
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import meet_peer
+from ..device.barrier import entry_barrier
 from ..device.copy import copy_all, set_copy
 from ..device.header import workspace_of
-from ..device.lifecycle import admit_next_call, begin_call, end_call
+from ..device.lifecycle import end_call
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_source, set_target
 from ..device.ring import load_origin, publish, store_origin, wait_for_slot
@@ -26,11 +26,7 @@ from ..protocol.variant import Variant
 
 @cuda.jit
 def staged(variant: Variant, call: RingCall) -> None:
-    number = begin_call(variant, call)
-    # No slot is written until every peer is in this call: the last may still have been reading it.
-    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
-    ok = ptx.syncthreads_and(header.agreed)
-    admit_next_call(variant, call)
+    number, _, ok = entry_barrier(variant, call)
     if ok:
         ok = run_rounds(variant, call, number)
     end_call(variant, call, number, ok, cuda.gridDim.x)

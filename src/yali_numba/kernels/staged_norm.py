@@ -10,14 +10,22 @@ what follows an all-reduce that NCCL has made.
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import meet_peer
+from ..device.barrier import entry_barrier
 from ..device.copy import copy_all
-from ..device.lifecycle import admit_next_call, call_number, end_call_with, explain_no_call
-from ..device.norm import add_residual, add_squares, normalise, poison_rows, write_residual
+from ..device.lifecycle import end_call_with
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_target
 from ..device.ring import load_origin, store_origin
-from ..device.rows import first_offset, in_row, is_aligned, position, read_batch
+from ..device.rows import (
+    add_residual,
+    first_offset,
+    in_row,
+    is_aligned,
+    poison_rows,
+    position,
+    read_batch,
+    write_residual,
+)
 from ..protocol.call import RingNormCall
 from ..protocol.layout import COPIES_IN
 from ..protocol.variant import Variant
@@ -26,19 +34,14 @@ from .staged import lane_barrier, piece_at, set_round, slot_for
 
 @cuda.jit
 def staged_norm(variant: Variant, call: RingNormCall) -> None:
-    ptx.wait_for_last_kernel(variant)
     if variant.world == 1:
+        ptx.wait_for_last_kernel(variant)
         row = cuda.blockIdx.x
         while row < call.tokens:
             finish_row(variant, ptx.reread(call), row, call.send + row * call.row_bytes)
             row += cuda.gridDim.x
         return
-    number = call_number(call)
-    explain_no_call(call, number)
-    # No slot is written until every peer is in this call: the last may still have been reading it.
-    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
-    ok = ptx.syncthreads_and(header.agreed)
-    admit_next_call(variant, call)
+    number, _, ok = entry_barrier(variant, call)
     if ok:
         ok = run_norm_rounds(variant, call)
     end_call_with(variant, call, number, ok, cuda.gridDim.x, poison_rows)
@@ -101,10 +104,10 @@ def add_and_normalise(variant: Variant, call: RingNormCall, row: int, sums: int)
         reduced = read_batch(variant, call, sums + offset, offset)
         residuals = read_batch(variant, call, call.residual + position(call, row, offset), offset)
         residuals = ptx.for_each_in_batch(variant, add_residual, reduced, residuals)
-        ptx.for_each_in_batch(variant, add_squares, offset, residuals)
+        ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
         if not in_row(call, offset + variant.batch_bytes):
             break
         write_residual(variant, call, row, offset, residuals)
         offset = ptx.opaque(offset + variant.batch_bytes)
-    weights = read_batch(variant, call, call.weight + offset, offset)
-    normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+    weights = variant.norm.read_weights(variant, call, offset)
+    variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)

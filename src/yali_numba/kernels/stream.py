@@ -12,9 +12,9 @@ from typing import NamedTuple
 from numba import cuda
 
 from ..device import ptx
-from ..device.barrier import meet_peer
+from ..device.barrier import entry_barrier
 from ..device.copy import copy
-from ..device.lifecycle import admit_next_call, begin_call, end_call
+from ..device.lifecycle import end_call
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_source, set_target
 from ..device.ring import (
@@ -40,11 +40,7 @@ class Schedule(NamedTuple):
 
 @cuda.jit
 def stream(variant: Variant, call: RingCall) -> None:
-    number = begin_call(variant, call)
-    # No slot is written until its receiver is in this call: the last may have had another plan.
-    header = meet_peer(variant, call, number, cuda.blockIdx.x == 0)
-    ok = ptx.syncthreads_and(header.agreed)
-    admit_next_call(variant, call)
+    number, _, ok = entry_barrier(variant, call)
     if ok:
         ok = run_lane(variant, call, number)
     end_call(variant, call, number, ok, cuda.gridDim.x)
@@ -86,14 +82,14 @@ def run_lane(variant: Variant, call: RingCall, number: int) -> bool:
 @device
 def make_schedule(variant: Variant, call: RingCall) -> Schedule:
     one_shot = variant.is_allreduce and variant.world <= 2
-    two_hops = delivers(variant, one_shot) and not variant.is_allgather
+    two_hops = delivers(variant, one_shot) and not variant.gathers
     piece_bytes = call.slot_bytes >> 1 if two_hops else call.slot_bytes
     # Rank 0's share is the longest, and all ranks take as many steps as it needs.
     left = share_of(variant, call, 0, one_shot).nbytes - cuda.blockIdx.x * piece_bytes
     slots = 0
     if left > 0 and cuda.blockIdx.x < call.ring_lanes:
         slots = (left - 1) // (call.ring_lanes * piece_bytes) + (2 if two_hops else 1)
-    reduce_lag = 0 if variant.is_allgather else 1
+    reduce_lag = 0 if variant.gathers else 1
     return Schedule(one_shot, piece_bytes, call.slot_bytes - piece_bytes, reduce_lag, slots)
 
 
@@ -114,7 +110,7 @@ def our_piece(variant: Variant, call: RingCall, schedule: Schedule, step: int) -
 
 @device
 def scatter_pieces(variant: Variant, call: RingCall, schedule: Schedule, step: int) -> None:
-    if variant.is_allgather:
+    if variant.gathers:
         return
     # Each rank starts with the one after it, so that no link gets all the traffic at once.
     owner = next_rank(variant, call.rank)

@@ -39,6 +39,11 @@ class CollectiveSpec:
     normalises: bool = False
 
     @property
+    def epilogues(self) -> dict[str, Any]:
+        names = {"norm": "norm", "quantiser": "fp8"} if self.normalises else {}
+        return {role: f"yali_numba.device.epilogues.{name}" for role, name in names.items()}
+
+    @property
     def gathers(self) -> bool:
         return self.arrays[0].shard
 

@@ -1,11 +1,11 @@
 """All that the host knows of each kernel. Other modules ask a spec, and test no name."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..util.sizes import KiB, MiB, divide_up, round_up
 from .call import Call, NormCall, RingCall, RingNormCall
@@ -102,17 +102,16 @@ class KernelSpec:
         self, collective: str, dtype: Dtype, op: str | None, world: int, fallback: str | None = None
     ) -> Variant:
         """What a GPU runs for such calls."""
-        op = op if COLLECTIVES[collective].reduces else None
-        fallback = fallback or DEFAULT_KERNEL if self.direct else None
+        spec = COLLECTIVES[collective]
         return Variant(
-            self.name,
-            collective,
-            dtype,
-            op,
-            world,
-            self.threads(world),
-            fallback,
-            self.batch(world),
+            *(self.name, collective, dtype, op if spec.reduces else None, world),
+            threads=self.threads(world),
+            fallback=fallback or DEFAULT_KERNEL if self.direct else None,
+            batch=self.batch(world),
+            scatters=spec.scatters,
+            gathers=spec.gathers,
+            rooted=spec.rooted,
+            **spec.epilogues,
         ).simplest()
 
 
@@ -272,7 +271,7 @@ class Norm(KernelSpec):
 
     collective = "allreduce_rmsnorm"
     steps: ClassVar = {
-        "add_squares": ("reduce", "sum the squares"),
+        "accumulate": ("reduce", "sum the squares"),
         "normalise_last": ("reduce", "normalise a row"),
     }
 
@@ -389,3 +388,15 @@ def variants_for(message: Message, op: str | None) -> list[Variant]:
 
 def kernels_for(collective: str, dtype: Dtype) -> list[KernelSpec]:
     return [spec for spec in KERNELS.values() if spec.runs(COLLECTIVES[collective], dtype)]
+
+
+def device_code(variant: Variant, load: Callable[[str], Any]) -> tuple[Any, Variant, Any]:
+    """A variant's kernel, the variant with its epilogues' modules, and its fallback's body or None.
+
+    `load` imports a module of device code, for the compiler or for the emulator.
+    """
+    spec, other = KERNELS[variant.kernel], KERNELS.get(variant.fallback or "")
+    if variant.norm:
+        variant = replace(variant, norm=load(variant.norm), quantiser=load(variant.quantiser))
+    fallback = getattr(load(other.module), other.body) if other else None
+    return getattr(load(spec.module), spec.name), variant, fallback

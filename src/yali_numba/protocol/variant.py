@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
-from .collectives import COLLECTIVES
 from .dtypes import Dtype, as_dtype, reduced_as
 from .layout import VECTOR, WARP, mailbox_bytes, packet_capacity
 
@@ -20,6 +20,12 @@ class Variant:
     threads: int
     fallback: str | None = None  # the kernel whose code it also holds
     batch: int = 1  # how many vectors of a row a thread moves together
+    scatters: bool = False  # whether send has a part for each rank
+    gathers: bool = False  # whether recv has a part from each rank
+    rooted: bool = False  # whether only the root sends, and only the others receive
+    # The epilogues of a kernel that works by rows: modules' names, and in device code the modules.
+    norm: Any = None
+    quantiser: Any = None
 
     def __str__(self) -> str:
         kernel = f"{self.kernel}-or-{self.fallback}" if self.fallback else self.kernel
@@ -49,23 +55,11 @@ class Variant:
 
     @cached_property
     def is_allreduce(self) -> bool:
-        return self.reduces and not self.is_reduce_scatter
-
-    @cached_property
-    def is_reduce_scatter(self) -> bool:
-        return COLLECTIVES[self.collective].scatters
-
-    @cached_property
-    def is_allgather(self) -> bool:
-        return COLLECTIVES[self.collective].gathers
-
-    @cached_property
-    def is_broadcast(self) -> bool:
-        return COLLECTIVES[self.collective].rooted
+        return self.reduces and not self.scatters
 
     @cached_property
     def reduces(self) -> bool:
-        return COLLECTIVES[self.collective].reduces
+        return self.op is not None
 
     @cached_property
     def sources(self) -> int:
@@ -87,7 +81,7 @@ class Variant:
         return self.batch_bytes >> (self.world - 1).bit_length()
 
     @cached_property
-    def row_bytes(self) -> int:
+    def warp_bytes(self) -> int:
         """What a warp moves with one element per thread."""
         return min(self.threads, WARP) * self.itemsize
 

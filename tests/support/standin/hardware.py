@@ -139,7 +139,7 @@ class Hardware:
 
     def _run_thread(self, gpu, variant, call):
         getcurrent().gpu = gpu
-        self._kernels[variant.kernel](variant, call)
+        self._kernels.load(variant)(call)
 
 
 class _Guarded:

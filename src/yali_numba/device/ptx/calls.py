@@ -1,12 +1,9 @@
-"""Calls of other device functions that are settled when the kernel is compiled."""
+"""Loops that are unrolled when the kernel is compiled."""
 
-from importlib import import_module
 from typing import Any
 
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
-
-from ...protocol.kernels import KERNELS
 
 
 @intrinsic
@@ -39,16 +36,3 @@ def _unrolled(typing: Any, count: int, arguments: Any) -> Any:
 
     returned = types.UniTuple(one.return_type, count) if gives else types.void
     return returned(types.StarArgTuple.from_types(arguments)), codegen
-
-
-@intrinsic
-def run_fallback(typing: Any, variant: Any, call: Any, number: Any) -> Any:
-    """Call the `body` of the variant's fallback. With an `if`, Numba would compile all of them."""
-    spec = KERNELS[variant.variant.fallback]
-    body = typing.resolve_value_type(getattr(import_module(spec.module), spec.body))
-    signature = body.get_call_type(typing, (variant, call, number), {})
-
-    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return context.get_function(body, signature)(builder, arguments)
-
-    return signature.return_type(variant, call, number), codegen

@@ -13,7 +13,6 @@ from numba.cuda.extending import infer_getattr, intrinsic, lower_getattr_generic
 from numba.cuda.models import StructModel
 from numba.cuda.typing.templates import AttributeTemplate
 
-from ...protocol.call import Call
 from ...protocol.variant import Variant
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,40 +28,72 @@ def device(function: Function) -> Function:
     return cast(Function, cuda.jit(device=True, forceinline=True)(function))
 
 
-class VariantType(types.Type):
-    """A Variant as a type: the argument takes no room, and each attribute is a constant."""
+# Numba compiles a helper once for each type of its arguments. So a variant's type holds only what
+# picks an instruction, a function or the length of a tuple, and many kernels share their helpers.
+_FIELDS_OF_THE_TYPE = "dtype", "op", "world", "batch", "norm", "quantiser"
+_IN_THE_TYPE = *_FIELDS_OF_THE_TYPE, "sources", "reduces", "itemsize", "is_float"
+# These are fields of its value, which NVVM folds into constants once it has inlined the helpers.
+_IN_THE_VALUE = {
+    **dict.fromkeys(("threads", "tile_bytes", "batch_bytes", "chunk_bytes"), types.int64),
+    **dict.fromkeys(("warp_bytes", "one_shot_limit", "mailbox_bytes"), types.int64),
+    "packet_capacity": types.int64,
+    **dict.fromkeys(("is_allreduce", "scatters", "gathers", "rooted"), types.boolean),
+}
 
+
+class VariantType(types.Type):
     def __init__(self, variant: Variant, arch: int) -> None:
-        self.variant, self.arch = variant, arch
-        super().__init__(f"{variant}-{variant.threads}-sm{arch}".replace("-", "_"))
+        shared = {name: getattr(variant, name) for name in _FIELDS_OF_THE_TYPE}
+        # The other fields stay blank, so that nothing of one kernel can reach another's helpers.
+        self.variant, self.arch = Variant("", "", threads=0, **shared), arch
+        names = [getattr(value, "__name__", value) for value in shared.values()]
+        super().__init__("_".join(map(str, [*names, arch])))
 
 
 @register_model(VariantType)
 class _VariantModel(StructModel):
-    def __init__(self, manager: Any, variant_type: VariantType) -> None:
-        super().__init__(manager, variant_type, [])
-
-
-def _constant_type(value: int) -> Any:
-    return types.boolean if isinstance(value, bool) else types.int64
+    def __init__(self, manager: Any, of: VariantType) -> None:
+        super().__init__(manager, of, list(_IN_THE_VALUE.items()))
 
 
 @infer_getattr
 class _VariantAttributes(AttributeTemplate):
     key = VariantType
 
-    def generic_resolve(self, variant_type: VariantType, name: str) -> Any:
-        return _constant_type(getattr(variant_type.variant, name))
+    def generic_resolve(self, of: VariantType, name: str) -> Any:
+        if name in _IN_THE_TYPE:
+            return self.context.resolve_value_type(getattr(of.variant, name))
+        return _IN_THE_VALUE.get(name)
 
 
 @lower_getattr_generic(VariantType)
-def _lower_attribute(context: Any, _builder: Any, of: VariantType, _value: Any, name: str) -> Any:
+def _lower_attribute(context: Any, builder: Any, of: VariantType, value: Any, name: str) -> Any:
+    if name in _IN_THE_VALUE:
+        return builder.extract_value(value, list(_IN_THE_VALUE).index(name))
     constant = getattr(of.variant, name)
-    return context.get_constant(_constant_type(constant), constant)
+    kind = context.typing_context.resolve_value_type(constant)
+    return context.get_constant_generic(builder, kind, constant)
+
+
+def entry_point(kernel: Any, variant: Variant, fallback: Any, arch: int) -> Any:
+    """The kernel as the driver launches it: a function of the call alone."""
+    body = device(kernel.py_func)
+
+    @intrinsic
+    def constant_variant(_typing: Any) -> Any:
+        def codegen(context: Any, *_: Any) -> Any:
+            values = [(kind, getattr(variant, name)) for name, kind in _IN_THE_VALUE.items()]
+            return ir.Constant.literal_struct([context.get_constant(*value) for value in values])
+
+        return VariantType(variant, arch)(), codegen
+
+    if fallback:
+        return lambda call: body(constant_variant(), call, fallback)
+    return lambda call: body(constant_variant(), call)
 
 
 @cache
-def _as_named_tuple(call_type: Any) -> Any:
+def call_as_named_tuple(call_type: Any) -> Any:
     """Numba has no dataclasses, and named tuples cannot inherit fields."""
     names = [field.name for field in fields(call_type)]
     # Comparing a rank, or multiplying by a row's length, then takes one instruction and not two or
@@ -70,10 +101,6 @@ def _as_named_tuple(call_type: Any) -> Any:
     narrow = {"rank": types.int32, "row_bytes": types.uint32, "aligned": types.boolean}
     kinds = [narrow.get(name, types.int64) for name in names]
     return types.NamedTuple(kinds, namedtuple(call_type.__name__, names))
-
-
-def kernel_signature(variant: Variant, call_type: type[Call], arch: int) -> Any:
-    return types.void(VariantType(variant, arch), _as_named_tuple(cast(Any, call_type)))
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -86,7 +86,11 @@ def _edits(call: ast.Call, functions: dict[str, ast.FunctionDef]) -> Iterator[tu
 
 def all_mutants() -> dict[str, Mutant]:
     """By name: the function, the edit, and a number where the function has several such."""
-    blocks = [f"{DEVICE}.{path.stem}" for path in sorted(source_of(DEVICE).parent.glob("[!_]*.py"))]
+    blocks = [
+        f"{package}.{path.stem}"
+        for package in (DEVICE, f"{DEVICE}.epilogues")
+        for path in sorted(source_of(package).parent.glob("[!_]*.py"))
+    ]
     return _mutants_in(*blocks, *dict.fromkeys(spec.module for spec in KERNELS.values()))
 
 

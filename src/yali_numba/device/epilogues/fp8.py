@@ -1,0 +1,74 @@
+"""The quantiser that writes a norm's output as fp8, with one scale or a scale for each row."""
+
+from typing import Any
+
+from numba import cuda
+from numpy import float32
+
+from ...protocol.call import NormCall
+from ...protocol.dtypes import FP8_LARGEST, SMALLEST_SCALE
+from ...protocol.layout import FLOAT, MAXIMA, VECTOR
+from ...protocol.variant import Variant
+from .. import ptx
+from ..ptx import device
+from ..rows import first_offset, position
+
+
+@device
+def applies(call: NormCall) -> bool:
+    return (call.scale | call.token_scales) != 0
+
+
+@device
+def write_row(variant: Variant, call: NormCall, row: int, factor: Any) -> None:
+    """A vector at a time: beside a batch, its divisions would need too many registers."""
+    if call.scale != 0:
+        scale = ptx.float_from(ptx.load_part(call.scale))
+    else:
+        scale = choose_scale(variant, call, row, factor)
+    offset = first_offset()
+    while offset < call.row_bytes:
+        values = variant.norm.read_normed(variant, call, row, offset, factor)
+        word = ptx.quantise(variant, values, scale)
+        write_fp8(variant, call.recv, position(call, row, offset), call.row_bytes - offset, word)
+        offset = ptx.opaque(offset + variant.tile_bytes)
+
+
+@device
+def choose_scale(variant: Variant, call: NormCall, row: int, factor: Any) -> Any:
+    """Store and return the scale that takes the row's largest output to fp8's largest value."""
+    largest, offset = float32(0), first_offset()
+    while offset < call.row_bytes:
+        values = variant.norm.read_normed(variant, call, row, offset, factor)
+        largest = ptx.largest_magnitude(variant, values, largest)
+        offset = ptx.opaque(offset + variant.tile_bytes)
+    ptx.store_shared_float(MAXIMA + cuda.threadIdx.x * FLOAT, largest)
+    # Every thread needs every other's.
+    cuda.syncthreads()
+    scale = ptx.fold_columns(MAXIMA, variant.threads, "max") / float32(FP8_LARGEST)
+    scale = max(scale, float32(SMALLEST_SCALE))
+    if cuda.threadIdx.x == 0:
+        ptx.store_part(call.token_scales + row * FLOAT, ptx.bits_of(scale), "u32")
+    return scale
+
+
+@device
+def poison_vector(variant: Variant, call: NormCall, row: int, offset: int) -> None:
+    write_fp8(variant, call.recv, position(call, row, offset), call.row_bytes - offset, -1)
+    if call.token_scales != 0 and offset == 0:
+        ptx.store_part(call.token_scales + row * FLOAT, -1, "u32")
+
+
+@device
+def write_fp8(variant: Variant, array: int, offset: int, room: int, word: int) -> None:
+    """A byte for each element of a vector. `offset` and `room` are those of the vector."""
+    address, width = array + offset // variant.itemsize, VECTOR // variant.itemsize
+    if room < VECTOR or address & (width - 1) != 0:
+        end = address + min(room, VECTOR) // variant.itemsize
+        while address < end:
+            ptx.store_part(address, word, "u8")
+            address, word = ptx.opaque(address + 1), word >> 8
+    elif width == 8:
+        ptx.store_part(address, word, "u64")
+    else:
+        ptx.store_part(address, word, "u32")

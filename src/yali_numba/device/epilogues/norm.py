@@ -1,0 +1,121 @@
+"""The RMSNorm, with a whole block on one row.
+
+A row's bits depend on that row alone, because its squares are summed in an order that only its
+length decides. Each vector's are summed first. Vector v then adds to column v % COLUMNS, in order
+of v, and last the columns are folded. A block's size divides COLUMNS, so a column has one writer.
+"""
+
+import math
+from typing import Any
+
+from numba import cuda
+from numpy import float32, int32
+
+from ...protocol.call import NormCall
+from ...protocol.layout import COLUMNS, FLOAT, SQUARES, VECTOR
+from ...protocol.variant import Variant
+from .. import ptx
+from ..ptx import device
+from ..rows import position, read_batch, read_in_row, write_batch, write_residual
+from ..vectors import Batch, Vector
+
+
+@device
+def read_weights(variant: Variant, call: NormCall, offset: int) -> Batch:
+    """A kernel calls this before it waits for its peers, so that the loads cost no time."""
+    return read_batch(variant, call, call.weight + offset, offset)
+
+
+@device
+def accumulate(variant: Variant, index: int, offset: int, residuals: Batch) -> None:
+    """Add a vector's squares to its column. A kernel brings a row's vectors in order."""
+    squares = ptx.sum_of_squares(variant, ptx.widen(variant, residuals[index]))
+    offset += index * variant.tile_bytes
+    column = SQUARES + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
+    if int32(offset) >= COLUMNS * VECTOR:
+        squares += ptx.load_shared_float(column)
+    ptx.store_shared_float(column, squares)
+
+
+@device
+def normalise(
+    variant: Variant, call: NormCall, row: int, offset: int, residuals: Batch, weights: Batch
+) -> None:
+    """`normalise_last`, for a block that may have another row."""
+    normalise_last(variant, call, row, offset, residuals, weights)
+    # No thread may still need the columns when the next row's are stored.
+    cuda.syncthreads()
+
+
+@device
+def normalise_last(
+    variant: Variant, call: NormCall, row: int, offset: int, residuals: Batch, weights: Batch
+) -> None:
+    """Write a row of the output, after `accumulate`.
+
+    A thread brings its last batch of the new residual, at `offset`, and has written the others.
+    One whose wait has failed must still come, for the barriers. The row is then poisoned later.
+    """
+    # Every thread needs every column.
+    cuda.syncthreads()
+    hidden = float32(int32(call.row_bytes // variant.itemsize))
+    mean = ptx.fold_columns(SQUARES, filled_columns(variant, call), "sum") / hidden
+    # Only now: stores leave a multiprocessor slowly, and the fold would queue behind them.
+    write_residual(variant, call, row, offset, residuals)
+    factor = float32(1) / float32(math.sqrt(mean + ptx.float_from(call.eps)))
+    if variant.quantiser.applies(call):
+        variant.quantiser.write_row(variant, call, row, factor)
+    else:
+        write_output(variant, call, row, offset, residuals, weights, factor)
+
+
+@device
+def filled_columns(variant: Variant, call: NormCall) -> int:
+    """Even a short row has a whole batch, which on a GPU fills them all."""
+    if variant.batch_bytes >= COLUMNS * VECTOR:
+        return COLUMNS
+    return (call.row_bytes + VECTOR - 1) // VECTOR
+
+
+@device
+def normed(variant: Variant, call: NormCall, residual: Vector, weight: Vector, factor: Any) -> Any:
+    values, weights = ptx.widen(variant, residual), ptx.widen(variant, weight)
+    return ptx.weigh(variant, values, factor, weights, ptx.float_from(call.weight_bias))
+
+
+@device
+def output_vector(
+    variant: Variant, index: int, call: NormCall, residuals: Batch, weights: Batch, factor: Any
+) -> Vector:
+    return ptx.narrow(variant, normed(variant, call, residuals[index], weights[index], factor))
+
+
+@device
+def write_output(
+    variant: Variant,
+    call: NormCall,
+    row: int,
+    offset: int,
+    residuals: Batch,
+    weights: Batch,
+    factor: Any,
+) -> None:
+    """Backwards, from the batch that is still in registers."""
+    while True:
+        outputs = ptx.for_each_in_batch(variant, output_vector, call, residuals, weights, factor)
+        write_batch(variant, call, call.recv + position(call, row, offset), offset, outputs)
+        offset = ptx.opaque(offset - variant.batch_bytes)
+        if offset < 0:
+            break
+        address = call.new_residual + position(call, row, offset)
+        residuals = read_batch(variant, call, address, offset)
+        weights = read_weights(variant, call, offset)
+
+
+@device
+def read_normed(variant: Variant, call: NormCall, row: int, offset: int, factor: Any) -> Any:
+    """For the quantiser: a vector of the output, before it is rounded."""
+    address = call.new_residual + position(call, row, offset)
+    residual = read_in_row(variant, 0, call, address, offset)
+    weight = read_in_row(variant, 0, call, call.weight + offset, offset)
+    return normed(variant, call, residual, weight, factor)
