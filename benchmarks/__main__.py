@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from yali_numba import YaliError
+from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.table import load_table
 from yali_numba.measure.testbed import ask_for_hardware_queues
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 
 from .render import render

@@ -9,7 +9,6 @@ from typing import Any
 from yali_numba import YaliError
 from yali_numba.cli.launcher import open_job
 from yali_numba.measure.machine import describe_machine
-from yali_numba.measure.norm_trial import trial_of
 from yali_numba.measure.testbed import Testbed, open_testbed
 from yali_numba.measure.timing import Method, Samples
 from yali_numba.measure.trial import Case, Trial
@@ -93,7 +92,7 @@ class Session:
         """One of our calls, timed in graph replays and verified."""
         testbed = self.testbed(ranks, **where)
         plan = testbed.comm.plan(case.count, case.dtype, collective=case.collective, kernel=kernel)
-        trial = trial_of(testbed, case, plan if kernel else None)
+        trial = Trial(testbed, case, plan if kernel else None)
         timed = verified(trial, graph_replays(trial))
         return {**timed, "plan": str(plan).partition(" (")[0]}
 

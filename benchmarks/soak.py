@@ -27,11 +27,11 @@ import torch
 import typer
 
 import yali_numba as yali
+from yali_numba.collectives import Message
 from yali_numba.engine.internals import Internals
+from yali_numba.kernels import kernels_for
 from yali_numba.measure.testbed import ask_for_hardware_queues
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
-from yali_numba.protocol.kernels import kernels_for
 from yali_numba.protocol.layout import MAX_BLOCKS, MAX_LANES, SLOT_UNIT
 from yali_numba.util.sizes import MiB
 

@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 from yali_numba.buffers.arrays import describe
-from yali_numba.measure.norm_trial import EPS, NormTrial
+from yali_numba.collectives.allreduce_rmsnorm import EPS
 from yali_numba.measure.timing import Action, wait
-from yali_numba.measure.trial import Case
+from yali_numba.measure.trial import Case, Trial
 from yali_numba.protocol.dtypes import as_dtype
 
 from .baselines import torch_stream
@@ -30,13 +30,13 @@ def _compiled() -> Callable[..., None]:
 
 def time_unfused(session: Session, case: Case, ranks: int) -> Figure:
     """Torch sums a row's squares in its own order, so there are no bits to verify."""
-    trial = NormTrial(session.testbed(ranks, arrays="ordinary"), case)
+    trial = Trial(session.testbed(ranks, arrays="ordinary"), case)
     trial.call = _unfused_call(trial)
     method = graph_replays(trial)
     return figure_of(trial.time(method, before=trial.refresh), method)
 
 
-def _unfused_call(trial: NormTrial) -> Action:
+def _unfused_call(trial: Trial) -> Action:
     """For a trial in place, of a 16-bit dtype."""
     import torch
 
@@ -50,7 +50,7 @@ def _unfused_call(trial: NormTrial) -> Action:
 
     ranks = []
     for endpoint, *arrays in zip(
-        endpoints, trial.sends, trial.residuals, trial.weights, strict=True
+        endpoints, trial.sends, trial.arrays["residual"], trial.arrays["weight"], strict=True
     ):
         total, residual, weight = (tensor(endpoint, array) for array in arrays)
         ranks.append((torch_stream(endpoint), (total, residual, weight[0])))

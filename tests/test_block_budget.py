@@ -13,8 +13,8 @@ import yali_numba as yali
 from yali_numba.engine.internals import Internals
 from yali_numba.gpu.blocks import Capacity, resident_blocks
 from yali_numba.group.sockets import SocketGroup, listen
+from yali_numba.kernels import KERNELS
 from yali_numba.protocol.dtypes import REDUCIBLE
-from yali_numba.protocol.kernels import KERNELS
 
 from support.standin import stand_in
 

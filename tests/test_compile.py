@@ -4,14 +4,15 @@ import ast
 import inspect
 import itertools
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import yali_numba
+from yali_numba import kernels
 from yali_numba.compile import compiler
 from yali_numba.emulator.primitives import Primitives
-from yali_numba.protocol import kernels
 from yali_numba.protocol.dtypes import as_dtype
 
 from support.gpu import needs_compiler
@@ -49,7 +50,7 @@ def check_variant(kernel, collective, dtype, op, world, arch, fallback=None):
         # Every source has its own loads: a loop would wait for each in turn.
         loads = 2 * variant.sources if kernel == "packet" else world - 1
         assert ptx.count("ld.relaxed.sys.global.v2.u64") > loads
-        return
+        return ptx
     assert ("cp.async.cg.shared.global" in ptx) == (arch >= 80)
     assert ("cp.async.wait_group 2;" in ptx) == (arch >= 80)
     assert "ld.shared.v2.u64" in ptx
@@ -57,6 +58,7 @@ def check_variant(kernel, collective, dtype, op, world, arch, fallback=None):
     if variant.reduces and arch >= 80:
         runs = [block.count("ld.global.L2::256B") for block in re.split(r"\bbra\b", ptx)]
         assert set(runs) == {0, world * 16 // variant.itemsize}
+    return ptx
 
 
 @pytest.mark.slow
@@ -72,12 +74,20 @@ def test_allreduce_assembles(kernel, dtype, op, world, arch):
     check_variant(kernel, "allreduce", dtype, op, world, arch)
 
 
+def messages_in(ptx):
+    """How often it sends and polls a pair of words. Flash itself does so only for the headers."""
+    return Counter(re.findall(r"\b(?:ld|st)\.(?:relaxed|release)\.sys\.global\.v2", ptx))
+
+
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("fallback", ["packet", "push", "push2", "staged"])
 @pytest.mark.parametrize(("dtype", "world", "arch"), [("bfloat16", 2, 90), ("float16", 8, 80)])
-def test_flash_assembles_with_each_fallback(fallback, dtype, world, arch):
-    check_variant("flash", "allreduce", dtype, "sum", world, arch, fallback)
+def test_each_variant_of_flash_holds_its_own_fallback(dtype, world, arch):
+    """In one process, where they share compiled helpers."""
+    for fallback in "stream", "packet", "push", "push2", "staged":
+        alone = check_variant(fallback, "allreduce", dtype, "sum", world, arch)
+        within = check_variant("flash", "allreduce", dtype, "sum", world, arch, fallback)
+        assert messages_in(within) == messages_in(alone), fallback
 
 
 OTHERS = [

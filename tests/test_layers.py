@@ -6,8 +6,8 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import yali_numba
-from yali_numba.protocol.collectives import COLLECTIVES
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.collectives import COLLECTIVES
+from yali_numba.kernels import KERNELS
 
 PACKAGE = Path(yali_numba.__file__).parent
 LAYERS = [
@@ -27,7 +27,7 @@ LAYERS = [
     "group",
     "buffers dispatch",
     "kernels",
-    "device",
+    "collectives device",
     "protocol",
     "util errors _version",
 ]

@@ -9,7 +9,7 @@ import yali_numba as yali
 from yali_numba.emulator.checker.scenarios import Exercise, plain_scenario
 from yali_numba.emulator.primitives import Primitives
 from yali_numba.emulator.runtime import THREADS
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.kernels import KERNELS
 from yali_numba.protocol.layout import VECTOR
 
 from support.calls import run_case

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import yali_numba as yali
+from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.overrides import from_arguments
 from yali_numba.dispatch.table import load_table, shipped_tables
 from yali_numba.protocol import layout
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.layout import packet_capacity
-from yali_numba.protocol.signature import Signature
+from yali_numba.runtime.signature import Signature
 from yali_numba.util.sizes import GiB, KiB, MiB
 
 from support.reference import COLLECTIVES, DTYPES, KERNELS, WITH_SLOTS, kernels_for

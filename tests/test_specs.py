@@ -4,21 +4,23 @@ import numpy as np
 import pytest
 
 import yali_numba as yali
+from yali_numba.collectives import COLLECTIVES, RMSNORM, Collective
+from yali_numba.collectives.allreduce import AllReduce
 from yali_numba.dispatch.table import load_table
 from yali_numba.emulator.checker.mutants import all_mutants
 from yali_numba.emulator.checker.scenarios import find_fault
-from yali_numba.protocol.collectives import COLLECTIVES
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.kernels import KERNELS
 
 from support import cli
 from support.calls import run_case
 from support.standin import stand_in
-from toy import BIASED, Toy
+from toy import Biased, Toy, Weighed
 
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
     monkeypatch.setitem(KERNELS, "toy", Toy())
+    monkeypatch.setattr(AllReduce, "kernels", (*AllReduce.kernels, "toy"))
 
 
 def test_it_is_planned_and_gives_the_right_bits(device):
@@ -66,7 +68,7 @@ def test_the_checker_catches_its_mutants():
 
 
 def test_a_collective_of_three_arrays_is_checked_and_launched(monkeypatch):
-    monkeypatch.setitem(COLLECTIVES, BIASED.name, BIASED)
+    monkeypatch.setitem(COLLECTIVES, Biased.name, Biased())
     ramp = np.arange(50, dtype="float32")
     with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
         sends, recvs, biases = (
@@ -74,7 +76,7 @@ def test_a_collective_of_three_arrays_is_checked_and_launched(monkeypatch):
         )
 
         def call(*arrays):
-            comm._call(BIASED.name, arrays, "sum", 0, None, None)
+            comm._call(Biased.name, arrays, "sum", 0, None, None)
 
         with pytest.raises(ValueError, match="bias of rank 1 has 49 float32 elements"):
             call(sends, recvs, [biases[0], biases[1].part(0, 49)])
@@ -83,3 +85,34 @@ def test_a_collective_of_three_arrays_is_checked_and_launched(monkeypatch):
         call(sends, recvs, biases)
         comm.sync()
         assert [recv.values.tolist() for recv in recvs] == [list(103 * ramp), list(203 * ramp)]
+
+
+@pytest.mark.parametrize(
+    "left_out", ["name", "arrays", "kernels", "bus_factor", "reference", "on_nccl"]
+)
+def test_a_collective_that_leaves_something_out_cannot_be_made(left_out):
+    given = {name: vars(AllReduce)[name] for name in vars(AllReduce) if name[0] != "_"}
+    type("Whole", (Collective,), given)()
+    del given[left_out]
+    with pytest.raises(TypeError, match=left_out):
+        type("Lacking", (Collective,), given)()
+
+
+def test_no_kernel_claims_a_collective_that_does_not_name_it(monkeypatch):
+    monkeypatch.setitem(COLLECTIVES, Biased.name, Biased())
+    with yali.Comm(["cpu"] * 2) as comm:
+        assert comm.plan(8, "fp32", collective=Biased.name).kernel == "toy"
+        with pytest.raises(ValueError, match="kernel=stream cannot run biased_allreduce"):
+            comm.plan(8, "fp32", collective=Biased.name, kernel="stream")
+
+
+@pytest.mark.parametrize("kernel", RMSNORM.kernels)
+def test_each_kernel_of_rows_runs_the_epilogue_that_it_is_given(monkeypatch, kernel):
+    monkeypatch.setitem(COLLECTIVES, Weighed.name, Weighed())
+    rows, weight = np.arange(3 * 100, dtype="float32").reshape(3, 100), np.arange(100, dtype="f4")
+    outs, residuals = ([np.ones_like(rows) for _ in range(2)] for _ in range(2))
+    arrays = [rows, 2 * rows], outs, residuals, residuals, [weight] * 2, None, None
+    with yali.Comm(["cpu"] * 2) as comm:
+        plan = comm.plan(rows.size, "fp32", collective=Weighed.name, kernel=kernel)
+        comm._call(Weighed.name, arrays, "sum", 0, None, plan, RMSNORM.scalars())
+    assert np.array_equal(outs, [(3 * rows + 1) * weight] * 2)

@@ -5,9 +5,9 @@ from itertools import product
 import pytest
 
 import yali_numba as yali
+from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.table import load_table
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.runtime.launch import Launch
 from yali_numba.util.sizes import GiB, MiB

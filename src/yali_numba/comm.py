@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from .buffers.arguments import device_name
-from .buffers.norm_arguments import float32_bits
+from .collectives import RMSNORM, Message, collective_named
 from .dispatch.plan import Plan
 from .engine import names
 from .engine.engine import Engine, log_unseen
@@ -17,7 +17,6 @@ from .group.base import LocalGroup
 from .group.join import Carrier, join, on_one_machine
 from .group.mpi import MpiCarrier
 from .group.torch import TorchCarrier
-from .protocol.collectives import Message, collective_named
 from .protocol.dtypes import as_dtype, check_op
 from .runtime import registration
 
@@ -147,7 +146,15 @@ class Comm:
         """
         if out is None:
             out = send
-        arrays = send, out, residual, residual, weight, scale, token_scales
+        arrays = RMSNORM.by_name(
+            send=send,
+            recv=out,
+            residual=residual,
+            new_residual=residual,
+            weight=weight,
+            scale=scale,
+            token_scales=token_scales,
+        )
         self._call_with_norm(arrays, eps, weight_bias, stream, plan)
         return out
 
@@ -155,11 +162,7 @@ class Comm:
         self, arrays: tuple[Any, ...], eps: float, weight_bias: float, stream: Any, plan: Any
     ) -> None:
         """The new residual is an array of its own here, which lets an op leave its inputs alone."""
-        scalars = (
-            ("eps", float32_bits("eps", eps, least=0)),
-            ("weight_bias", float32_bits("weight_bias", weight_bias)),
-        )
-        self._call("allreduce_rmsnorm", arrays, "sum", 0, stream, plan, scalars)
+        self._call(RMSNORM.name, arrays, "sum", 0, stream, plan, RMSNORM.scalars(eps, weight_bias))
 
     def reduce_scatter(
         self, send: Any, recv: Any, *, op: str = "sum", stream: Any = None, plan: Plan | None = None
@@ -209,7 +212,7 @@ class Comm:
             raise TypeError(f"count must be a whole number of elements, not {count!r}")
         if count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
-        if collective_named(collective).sharded and count % self.world_size:
+        if count % collective_named(collective).parts(self.world_size):
             raise ValueError(
                 f"count is that of the whole array, so for {collective} it must be a multiple of "
                 f"{self.world_size}, which {count} is not"

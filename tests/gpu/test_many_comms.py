@@ -12,9 +12,9 @@ _SCRIPT = """
 import torch
 import yali_numba as yali
 from yali_numba.engine.internals import Internals
-from yali_numba.protocol.collectives import Message
+from yali_numba.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
-from yali_numba.protocol.kernels import kernels_for
+from yali_numba.kernels import kernels_for
 
 world, dtype = {world}, as_dtype("float32")
 comms = [yali.Comm([0] * world, timeout=3) for _ in range({count})]

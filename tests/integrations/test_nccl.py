@@ -15,9 +15,9 @@ import pytest
 
 import yali_numba as yali
 from yali_numba.buffers.arrays import describe
+from yali_numba.collectives import COLLECTIVES
 from yali_numba.group.base import LocalGroup
 from yali_numba.nccl.library import Team, TeamCall
-from yali_numba.protocol.collectives import COLLECTIVES
 from yali_numba.runtime.board import Board
 
 from support import reference

@@ -14,7 +14,7 @@ from yali_numba import lab
 from yali_numba.emulator.loader import Kernels
 from yali_numba.emulator.primitives import Primitives
 from yali_numba.emulator.scheduler import Grid, Scheduler
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.kernels import KERNELS
 
 from support.own_kernels import gpus
 

@@ -7,7 +7,7 @@ import pytest
 from yali_numba.emulator.checker.order import Assumptions
 from yali_numba.emulator.checker.scenarios import Exercise, plain_scenario
 from yali_numba.emulator.loader import shipped_code
-from yali_numba.protocol.kernels import source_of
+from yali_numba.kernels.spec import source_of
 
 from support.reference import COLLECTIVES, WITH_SLOTS, kernels_for
 

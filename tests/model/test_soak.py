@@ -10,8 +10,8 @@ import pytest
 
 import yali_numba as yali
 from yali_numba.engine.internals import Internals
+from yali_numba.kernels import kernels_for
 from yali_numba.protocol.dtypes import as_dtype
-from yali_numba.protocol.kernels import kernels_for
 
 from support.standin import stand_in
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import yali_numba as yali
-from yali_numba.protocol.kernels import KERNELS as SPECS
+from yali_numba.kernels import KERNELS as SPECS
 
 from support import reference
 from support.calls import Case, Prepared

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from yali_numba.compile import compiler
+from yali_numba.kernels import KERNELS
 from yali_numba.protocol.dtypes import as_dtype
-from yali_numba.protocol.kernels import KERNELS
 
 from support.gpu import needs_compiler
 from support.reference import assert_same_bits

@@ -42,7 +42,7 @@ REFUSED = {
     "residual of rank 0 has 16 float32": lambda a: {"residual": pair(16)},
     "residual of rank 0 has 24 float64": lambda a: {"residual": pair(24, "float64")},
     "out of rank 0 has 24 float16": lambda a: {"out": pair(24, "float16")},
-    "send of rank 1 has 16 float32": lambda a: {"send": [a["send"][0], a["send"][1][:16]]},
+    "rank 1 passed 16 float32": lambda a: {"send": [a["send"][0], a["send"][1][:16]]},
     "float32, and not float64": lambda a: {"send": pair(24, "float64")},
     "residual is a NoneType": lambda a: {"residual": None},
     "residual of rank 0 is read-only": lambda a: {"residual": read_only(a["residual"])},

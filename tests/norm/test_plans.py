@@ -3,10 +3,10 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.table import load_table, shipped_tables
 from yali_numba.protocol import layout
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.runtime.launch import Launch
 from yali_numba.util.sizes import divide_up, round_up

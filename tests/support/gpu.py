@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import pytest
 
 from yali_numba import YaliError
+from yali_numba.collectives import Message
 from yali_numba.compile import cache as kernel_cache
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.table import load_table
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 
 from .reference import DTYPES, OPS

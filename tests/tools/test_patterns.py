@@ -6,6 +6,7 @@ import pytest
 from yali_numba.measure import patterns
 from yali_numba.measure.endpoint import CpuEndpoint
 from yali_numba.measure.timing import Samples
+from yali_numba.protocol.arithmetic import reduce_ranks
 from yali_numba.protocol.dtypes import as_dtype
 
 from support import reference
@@ -17,7 +18,7 @@ def test_the_expected_result_is_the_reference_in_any_order_of_ranks(dtype, op):
     rng = np.random.default_rng(1)
     blocks = [patterns.random_block(rng, as_dtype(dtype), op, 7) for _ in range(7)]
     for order in (blocks, blocks[::-1]):
-        reference.assert_same_bits(patterns.reduce_blocks(blocks, op), reference.reduce(order, op))
+        reference.assert_same_bits(reduce_ranks(np.stack(blocks), op), reference.reduce(order, op))
 
 
 def test_one_wrong_element_is_found_anywhere_in_a_long_array():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from yali_numba import Comm
+from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.overrides import from_arguments
 from yali_numba.dispatch.table import load_table, parse_table
@@ -13,7 +14,6 @@ from yali_numba.measure.timing import Samples
 from yali_numba.measure.trial import Trial
 from yali_numba.measure.tuner import Tuner
 from yali_numba.measure.tuning import DTYPE, table_entries
-from yali_numba.protocol.collectives import Message
 from yali_numba.util.sizes import GiB, KiB, MiB
 
 from support import norm, reference

@@ -1,10 +1,13 @@
-"""A kernel and a collective from outside the package, to show that a spec is all that they need."""
+"""A kernel, a collective and an epilogue from outside the package: each needs only its own file."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
+from yali_numba.collectives.allreduce import AllReduce
+from yali_numba.collectives.allreduce_rmsnorm import AllReduceRmsNorm
+from yali_numba.collectives.base import RECV, SEND, Array
+from yali_numba.kernels import KernelSpec
 from yali_numba.protocol.call import Call
-from yali_numba.protocol.collectives import RECV, SEND, Array, CollectiveSpec
-from yali_numba.protocol.kernels import KernelSpec
 from yali_numba.protocol.layout import RING_BYTES, VECTOR
 
 
@@ -17,9 +20,6 @@ class ToyCall(Call):
 class Toy(KernelSpec):
     name, module, call_type = "toy", "toy.kernel", ToyCall
 
-    def runs(self, collective, dtype):
-        return collective.name in ("allreduce", "biased_allreduce")
-
     def capacity(self, message):
         return RING_BYTES // message.world & -VECTOR
 
@@ -30,4 +30,10 @@ class Toy(KernelSpec):
         return {"inbox_bytes": self.capacity(message)}
 
 
-BIASED = CollectiveSpec("biased_allreduce", (SEND, RECV, Array("bias")), lambda n: 1, reduces=True)
+class Biased(AllReduce):
+    name, arrays, kernels = "biased_allreduce", (SEND, RECV, Array("bias")), ("toy",)
+
+
+class Weighed(AllReduceRmsNorm):
+    name = "allreduce_weighed"
+    epilogues: ClassVar = AllReduceRmsNorm.epilogues | {"norm": "toy.epilogue"}

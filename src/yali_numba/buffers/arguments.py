@@ -4,9 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..protocol.collectives import CollectiveSpec, Message
-from .arrays import CPU, READERS, UNKNOWN, Arrays, Buffer, Consumer, NotAnArray, read_exchanged
-from .norm_arguments import check_rows
+from ..collectives import Collective, Message
+from .arrays import (
+    ABSENT,
+    CPU,
+    READERS,
+    UNKNOWN,
+    Arrays,
+    Buffer,
+    Consumer,
+    NotAnArray,
+    read_exchanged,
+)
 
 
 def device_name(device: int) -> str:
@@ -82,51 +91,49 @@ def _check_device(buffer: Buffer, device: int, locate: Callable[[Buffer], int]) 
 
 
 def check_buffers(
-    spec: CollectiveSpec, arrays: Arrays, ranks: Sequence[int], world: int, root: int
+    spec: Collective, arrays: Arrays, ranks: Sequence[int], world: int, root: int
 ) -> Message:
     """Sizes and dtypes must agree, and an array that is written must have its bytes to itself."""
-    hidden = 0
-    if spec.normalises:
-        hidden = check_rows(spec, arrays, ranks)
-    else:
-        _check_sizes(spec, arrays, ranks, world)
+    send = arrays[0][0]
+    hidden = spec.hidden((None if each[0] is ABSENT else each[0] for each in arrays), ranks[0])
+    if send.count % (parts := spec.arrays[0].parts(world)):
+        raise ValueError(
+            f"send of rank {ranks[0]} has {send.count} elements, which {world} ranks cannot "
+            f"share evenly; pad it to a multiple of {world}"
+        )
+    count = send.count // parts * spec.parts(world)
+    for array, buffers, wanted in zip(spec.arrays, arrays, spec.counts(count, world, hidden)):  # noqa: B905
+        dtype = (
+            buffers[0].dtype if buffers[0].dtype is array.quantised else array.dtype or send.dtype
+        )
+        for rank, buffer in zip(ranks, buffers):  # noqa: B905
+            if (
+                buffer.dtype is dtype and buffer.nbytes == wanted * dtype.itemsize
+            ) or buffer is ABSENT:
+                continue
+            passed = f"{buffer.count} {buffer.dtype} elements"
+            of = f"{count // hidden} x {hidden} {send.dtype}" if hidden else "this send"
+            raise ValueError(
+                f"rank {rank} passed {passed} to {spec.name} and rank {ranks[0]} passed "
+                f"{send.count} {dtype}; every rank must pass the same "
+                + ("count" if buffer.dtype is dtype else "dtype")
+                if buffers is arrays[0]
+                else f"{array} of rank {rank} has {passed}; {spec.name} of {of} needs "
+                f"{wanted} {dtype}"
+            )
     for which, array in enumerate(spec.arrays):
         if array.written:
             _check_written(spec, arrays, which, ranks, root)
-    send, recv = arrays[0][0], arrays[1][0]
-    return Message(spec.name, send.dtype, max(send.nbytes, recv.nbytes), world, hidden)
-
-
-def _check_sizes(spec: CollectiveSpec, arrays: Arrays, ranks: Sequence[int], world: int) -> None:
-    first = arrays[0][0]
-    if spec.scatters and first.count % world:
-        raise ValueError(
-            f"send of rank {ranks[0]} has {first.count} elements, which {world} ranks cannot "
-            f"share evenly; pad it to a multiple of {world}"
-        )
-    sizes = spec.sizes(first.nbytes * world if spec.gathers else first.nbytes, world)
-    for array, buffers, nbytes in zip(spec.arrays, arrays, sizes):  # noqa: B905
-        for rank, buffer in zip(ranks, buffers):  # noqa: B905
-            if buffer.nbytes == nbytes and buffer.dtype is first.dtype:
-                continue
-            passed = f"{buffer.count} {buffer.dtype} elements"
-            raise ValueError(
-                f"rank {rank} passed {passed} to {spec.name} and rank {ranks[0]} passed "
-                f"{first.count} {first.dtype}; every rank must pass the same "
-                + ("count" if buffer.dtype is first.dtype else "dtype")
-                if buffers is arrays[0]
-                else f"{array.name} of rank {rank} has {passed}; {spec.name} of this send needs "
-                f"{nbytes // first.dtype.itemsize} {first.dtype}"
-            )
+    return Message(spec.name, send.dtype, count * send.dtype.itemsize, world, hidden)
 
 
 def _check_written(
-    spec: CollectiveSpec, arrays: Arrays, which: int, ranks: Sequence[int], root: int
+    spec: Collective, arrays: Arrays, which: int, ranks: Sequence[int], root: int
 ) -> None:
     replaced = which - 1 if spec.arrays[which].in_place else None
-    for place, ours in enumerate(arrays[which]):
-        rank, start = ranks[place], ours.address
-        if not ours.writable and not (spec.rooted and rank == root):
+    for index, ours in enumerate(arrays[which]):
+        rank, start = ranks[index], ours.address
+        if not ours.writable and spec.writes(spec.arrays[which], rank, root):
             raise ValueError(
                 f"{_argument_name(spec, arrays, which)} of rank {rank} is read-only; "
                 "pass a writable array for the result"
@@ -137,7 +144,7 @@ def _check_written(
             for owner, other in enumerate(buffers):
                 if not (low < other.address < end and ours.nbytes and other.nbytes):
                     continue
-                if owner == place and (
+                if owner == index and (
                     kind == which or (kind == replaced and _in_place(other, ours, rank))
                 ):
                     continue
@@ -145,13 +152,13 @@ def _check_written(
                 raise ValueError(
                     f"{name} of rank {rank} partly overlaps its {theirs}; use separate arrays"
                     + ", or work in place" * (kind == replaced and other.dtype is ours.dtype)
-                    if owner == place
+                    if owner == index
                     else f"{name} of rank {rank} overlaps {theirs} of rank {ranks[owner]}; "
                     "give each rank its own array"
                 )
 
 
-def _argument_name(spec: CollectiveSpec, arrays: Arrays, which: int) -> str:
+def _argument_name(spec: Collective, arrays: Arrays, which: int) -> str:
     """As the caller knows it: in place, recv was passed as send."""
     return str(spec.arrays[0 if which == 1 and arrays[1] is arrays[0] else which])
 

@@ -10,7 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from ..collectives import COLLECTIVES
 from ..comm import DEFAULT_TIMEOUT
+from ..kernels import KERNELS
 from ..measure import report as text
 from ..measure.files import check_writable, write_atomically
 from ..measure.job import Job
@@ -20,9 +22,7 @@ from ..measure.speed_of_light import SpeedOfLight, measure_speed_of_light
 from ..measure.sweep import Sweep, measure_row, sizes_between
 from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
 from ..measure.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
-from ..protocol.collectives import COLLECTIVES
 from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, check_op
-from ..protocol.kernels import KERNELS
 from ..protocol.layout import MAX_HIDDEN
 from ..util.sizes import KiB, MiB, divide_up, format_size
 from .launcher import open_job
@@ -128,17 +128,18 @@ def bench(
         )
     if not cycles and (json_path or plot_path):
         raise ValueError("--run_cycles 0 never ends, so it cannot write --json or --plot")
-    dtypes, ops, normalises = _dtypes(datatype), _ops(op), COLLECTIVES[collective].normalises
-    if hidden and not normalises:
+    dtypes, ops, spec = _dtypes(datatype), _ops(op), COLLECTIVES[collective]
+    has_rows = "hidden" in spec.parameters
+    if hidden and not has_rows:
         raise ValueError(f"{collective} has no rows; leave --hidden out")
-    if normalises and "sum" not in ops:
+    if spec.ops == ("sum",) and "sum" not in ops:
         raise ValueError(f"{collective} always sums; leave --op out")
     overrides = {name: v for name, v in (("kernel", kernel), ("lanes", lanes)) if v is not None}
 
     ask_for_hardware_queues()
     with open_job(ranks, device) as job:
         roots = _roots(root, job.world_size)
-        hidden = hidden or normalises * (16 if job.emulated else 4096)
+        hidden = hidden or has_rows * (16 if job.emulated else 4096)
         row_bytes = hidden * max(dtype.itemsize for dtype in dtypes)
         sizes = _sizes(minbytes, maxbytes, factor, step, job.emulated, row_bytes)
         method = _method(timing, iters, aggregated, warmup, replays, job.emulated)._replace(
@@ -169,8 +170,7 @@ def _run(job: Job, testbed: Testbed, sweep: Sweep, registered: bool) -> text.Rep
     testbed.reserve(sweep.arena_bytes, shared=registered)
     if not job.emulated:
         note(job, "Loading kernels. The first run compiles each, which takes a few seconds.")
-    ops = sweep.ops if COLLECTIVES[sweep.collective].reduces else ["sum"]
-    testbed.comm.warmup(sweep.dtypes, ops, collectives=sweep.collective)
+    testbed.comm.warmup(sweep.dtypes, sweep.ops, collectives=sweep.collective)
     measured = measure_speed_of_light(testbed)
     light = measured if isinstance(measured, SpeedOfLight) else None
     report: dict[str, Any] = {

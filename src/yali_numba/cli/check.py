@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
+from ..collectives import COLLECTIVES
 from ..errors import YaliError
+from ..kernels import KERNELS, kernels_for
 from ..measure.job import Job
-from ..measure.norm_trial import trial_of
 from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
-from ..measure.trial import Case
-from ..protocol.collectives import COLLECTIVES
+from ..measure.trial import Case, Trial
 from ..protocol.dtypes import as_dtype
-from ..protocol.kernels import KERNELS, kernels_for
 from ..util.sizes import KiB
 from .info import describe_comm, describe_job, say
 from .launcher import open_job
@@ -68,7 +67,7 @@ def _check_all(job: Job, testbed: Testbed, kinds: list[tuple[str, str]]) -> Iter
                     plan = testbed.comm.plan(
                         case.count, dtype, collective=collective, kernel=kernel
                     )
-                    wrong += trial_of(testbed, case, plan).check()
+                    wrong += Trial(testbed, case, plan).check()
                 verdict = f"{wrong} WRONG elements" if wrong else "ok"
                 say(job, kernel, f"{collective} of {dtype} in {memory}: {verdict}")
                 yield bool(wrong)
@@ -76,7 +75,8 @@ def _check_all(job: Job, testbed: Testbed, kinds: list[tuple[str, str]]) -> Iter
 
 def _cases(collective: str, dtype: str, nbytes: int, world: int) -> Iterator[Case]:
     """Nothing, a little and a lot; in place and not; aligned, and differently on each rank."""
-    kind, op = as_dtype(dtype), "sum" if COLLECTIVES[collective].reduces else None
+    kind, spec = as_dtype(dtype), COLLECTIVES[collective]
+    op, root = spec.ops[0], world - 1 if "root" in spec.parameters else 0
     most = nbytes // kind.itemsize // world
     for share, in_place, stagger in (
         (0, False, 0),
@@ -85,9 +85,8 @@ def _cases(collective: str, dtype: str, nbytes: int, world: int) -> Iterator[Cas
         (most, True, 0),
         (most - 1, True, 1),
     ):
-        root = world - 1 if COLLECTIVES[collective].rooted else 0
         count, hidden = share * world, 0
-        if COLLECTIVES[collective].normalises:  # Misaligned arrays also get rows of an odd length.
+        if "hidden" in spec.parameters:  # Misaligned arrays also get rows of an odd length.
             hidden = max(1, min(count // 8, 4096)) | stagger
             count -= count % hidden
         yield Case(collective, kind, count, op, root, in_place, stagger=stagger, hidden=hidden)

@@ -8,15 +8,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from ..collectives import COLLECTIVES
 from ..emulator.checker.mutants import Mutant, all_mutants
 from ..emulator.checker.scenarios import Exercise, Scenario, find_fault, plain_scenario
 from ..emulator.trace.chrome import to_chrome
 from ..emulator.trace.svg import to_svg
 from ..emulator.trace.timeline import Timeline
+from ..kernels import DEFAULT_KERNEL, KERNELS
 from ..measure.files import check_writable, write_atomically
-from ..protocol.collectives import COLLECTIVES
 from ..protocol.dtypes import as_dtype
-from ..protocol.kernels import DEFAULT_KERNEL, KERNELS
 from ..protocol.layout import MAX_RANKS, SLOT_UNIT
 from .options import choice_option
 
@@ -60,9 +60,10 @@ def trace(
         collective = choice_option(
             "--collective", collective or KERNELS[kernel].collective, COLLECTIVES
         )
-        if in_place and (COLLECTIVES[collective].sharded or COLLECTIVES[collective].rooted):
+        spec = COLLECTIVES[collective]
+        if in_place and (spec.has_parts or spec.is_in_place(False)):
             raise ValueError(f"--in-place is for an allreduce; leave it out for {collective}")
-        if not KERNELS[kernel].runs(COLLECTIVES[collective], as_dtype("float32")):
+        if not KERNELS[kernel].runs(spec, as_dtype("float32")):
             raise ValueError(f"{kernel} does not run {collective}; choose another --kernel")
         world = ranks or 2
         most = _MOST_TRAFFIC // world**2

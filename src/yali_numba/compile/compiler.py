@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from ..errors import YaliError
-from ..protocol.kernels import KERNELS, device_code
+from ..kernels import KERNELS, device_code
 from ..protocol.variant import Variant
 
 _MISSING_LIBRARY = ("DynamicLibNotFoundError", "NvvmSupportError", "FunctionNotFoundError")

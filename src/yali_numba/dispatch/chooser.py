@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..protocol.collectives import Message
-from ..protocol.kernels import DEFAULT_KERNEL, KERNELS, KernelSpec, kernels_for, variants_for
+from ..collectives import Message
+from ..kernels import DEFAULT_KERNEL, KERNELS, KernelSpec, kernels_for, variants_for
 from ..protocol.layout import MAX_BLOCKS, MAX_BYTES, MAX_LANES, SETTINGS, SLOT_UNIT, slot_room
 from ..protocol.variant import Variant
 from ..util.sizes import format_size, round_up
@@ -61,9 +61,9 @@ class Chooser:
         able, wanted = kernels_for(message.collective, message.dtype), set()
         message = message._replace(hidden=0)  # Later calls may have rows of another length.
         # Choices change only at the table's bounds, and where a kernel's capacity ends.
-        shards = message.world if message.spec.sharded else 1
-        bounds = {*self.table.bounds(), *(spec.capacity(message) * shards for spec in able)}
-        for nbytes in {0, *bounds, *(bound + shards for bound in bounds)}:
+        parts = message.spec.parts(message.world)
+        bounds = {*self.table.bounds(), *(spec.capacity(message) * parts for spec in able)}
+        for nbytes in {0, *bounds, *(bound + parts for bound in bounds)}:
             sized = message._replace(nbytes=min(nbytes, MAX_BYTES))
             if not any(spec.carries(sized) for spec in able):
                 continue

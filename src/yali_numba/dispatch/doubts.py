@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from ..protocol.collectives import COLLECTIVES
+from ..collectives import COLLECTIVES
+from ..kernels import KERNELS
 from ..protocol.dtypes import REDUCIBLE, as_dtype, misreading
-from ..protocol.kernels import KERNELS
 
 Entry = Mapping[str, Any]
 _LISTS = ("ranks", "collectives", "dtypes")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..protocol.kernels import KERNELS
+from ..kernels import KERNELS
 from ..protocol.layout import SLOT_UNIT, slot_room
 from ..util.sizes import KiB, format_size
 from .overrides import Override

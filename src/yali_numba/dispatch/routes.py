@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ..collectives import Message
 from ..dispatch.chooser import Chooser
 from ..dispatch.overrides import Override
 from ..dispatch.plan import NCCL, Plan, nccl_plan
-from ..protocol.collectives import Message
+from ..kernels import KERNELS, LOCAL_NORM, kernels_for
 from ..protocol.dtypes import BITWISE
-from ..protocol.kernels import KERNELS, LOCAL_NORM, kernels_for
 from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 
@@ -76,7 +76,7 @@ class Routes:
         if len(self.hosts) > 1:
             parts = self.stages(message) if self.has_stages and op not in ("avg", *BITWISE) else []
         found = [v for part in parts for v in self.chooser.variants(part, op, forced=forced)]
-        if message.spec.normalises and (forced or len(self.hosts) > 1 or self.chooser.names_nccl):
+        if message.spec.epilogues and (forced or len(self.hosts) > 1 or self.chooser.names_nccl):
             found.append(KERNELS[LOCAL_NORM].variant(message.collective, message.dtype, op, 1))
         return found
 

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..protocol.collectives import COLLECTIVES, Message
+from ..collectives import COLLECTIVES, Message
+from ..kernels import KERNELS
 from ..protocol.dtypes import as_dtype
-from ..protocol.kernels import KERNELS
 from ..protocol.layout import MAX_RANKS, SETTINGS
 from ..util.log import logger
 from ..util.sizes import MiB, format_size, parse_size

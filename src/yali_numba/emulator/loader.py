@@ -11,13 +11,14 @@ from importlib.util import resolve_name
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from ..kernels import device_code
+from ..kernels.spec import source_of
 from ..protocol.call import Call
-from ..protocol.kernels import device_code, source_of
 from ..protocol.variant import Variant
 from .cuda.threads import Threads
 
 DEVICE = "yali_numba.device"
-_DEVICE_CODE = (DEVICE, "yali_numba.kernels")
+_DEVICE_CODE = (DEVICE, f"{DEVICE}.epilogues", "yali_numba.kernels")
 _NUMBA = SimpleNamespace(cuda=Threads())
 
 

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..protocol import arithmetic as floats
 from ..protocol.call import Call, NormCall
 from ..protocol.layout import COLUMNS, FLOAT, SOURCES, VECTOR, WORD
 from ..protocol.variant import Variant
-from . import arithmetic, floats
+from . import arithmetic
 from .arithmetic import PAIR
 from .memory import BYTES, WORD_MASK, WORDS
 from .scheduler import Scheduler

@@ -17,9 +17,9 @@ from ..buffers.regions import Regions
 from ..errors import CommClosed
 from ..group.base import Group, is_local
 from ..group.pages import Pages, share_pages
+from ..kernels import KERNELS
 from ..protocol.call import EVERYWHERE, PRIVATE
 from ..protocol.dtypes import Dtype
-from ..protocol.kernels import KERNELS
 from ..protocol.layout import LINE, MAX_RANKS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
 from ..runtime.base import Shifts, learn_shifts, shifts_row

@@ -9,11 +9,11 @@ from ..buffers.arguments import check_buffers, read_arrays
 from ..buffers.arrays import ABSENT, Arrays, Buffer
 from ..buffers.autograd import Autograd
 from ..buffers.tensor_keys import SameTensors, follow_from_key, tensor_key
+from ..collectives import COLLECTIVES, Message
 from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan
 from ..dispatch.routes import Routes
 from ..nccl.route import NcclRoute
-from ..protocol.collectives import COLLECTIVES, Message
 from ..protocol.dtypes import check_op
 from ..protocol.layout import SETTINGS
 from ..runtime.base import Runtime
@@ -164,7 +164,7 @@ class Calls:
         return False
 
     def launch_for(self, message: Message, op: Any, root: Any, plan: Any) -> Launch:
-        if message.spec.reduces:
+        if "op" in message.spec.parameters:
             check_op(op)
         if not 0 <= root < self.world:
             raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")

@@ -11,12 +11,12 @@ from functools import cache
 from typing import Any
 
 from ..buffers.own import own_buffer
+from ..collectives import Collective, Message
 from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan
 from ..errors import CommClosed, YaliError
 from ..group.base import barrier
 from ..group.join import Membership
-from ..protocol.collectives import CollectiveSpec, Message
 from ..protocol.dtypes import Dtype, as_dtype
 from ..runtime.launch import Scalars
 from ..util.log import logger
@@ -143,7 +143,7 @@ class Engine:
         self.check_open()
         return self.calls.routes.plan(message, from_arguments(**overrides))
 
-    def warmup(self, specs: Iterable[CollectiveSpec], dtypes: list[Dtype], ops: list[str]) -> None:
+    def warmup(self, specs: Iterable[Collective], dtypes: list[Dtype], ops: list[str]) -> None:
         self.check()
         variants, ops = [], ops or ["sum"]
         for spec in specs:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..collectives import Message
 from ..dispatch.plan import Plan
-from ..protocol.collectives import Message
 from ..protocol.dtypes import as_dtype
 from ..runtime.launch import Launch
 from .engine import Engine

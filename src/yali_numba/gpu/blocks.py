@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ..kernels import KernelSpec
 from ..protocol.dtypes import REDUCIBLE
-from ..protocol.kernels import KernelSpec
 
 # The driver sets this much shared memory aside for each block.
 _RESERVED_SHARED_BYTES = 1024

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..buffers.arrays import ABSENT, LEGACY_STREAM, Arrays, Buffer, Consumer, Ordering
 from ..buffers.tensor_keys import SameTensors, listed
-from ..protocol.collectives import CollectiveSpec
+from ..collectives import Collective
 from ..runtime.launch import Launcher
 from .driver import LAUNCH_LOCK, DriverCall, call_all
 from .queues import Queues
@@ -50,7 +50,7 @@ class Handover:
         with gpu.current():
             return capture_of(handle)
 
-    def run(self, spec: CollectiveSpec, launcher: Launcher, arrays: Arrays, stream: Any) -> None:
+    def run(self, spec: Collective, launcher: Launcher, arrays: Arrays, stream: Any) -> None:
         objects = [[buffer.array for buffer in buffers] for buffers in arrays]
         with LAUNCH_LOCK:
             before, after = self._links(spec, arrays, stream) if _have_streams(arrays) else ((), ())
@@ -81,7 +81,7 @@ class Handover:
         done.clear()
 
     def _links(
-        self, spec: CollectiveSpec, arrays: Arrays, stream: Any
+        self, spec: Collective, arrays: Arrays, stream: Any
     ) -> tuple[list[DriverCall], list[DriverCall]]:
         """What makes the call wait for its arrays' own streams, and those wait for the call."""
         before: list[DriverCall] = []

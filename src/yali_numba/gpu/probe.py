@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..buffers.arrays import Buffer
+from ..collectives import Message
 from ..dispatch.plan import Plan
 from ..errors import YaliError
 from ..group.base import Group, barrier, together
-from ..protocol.collectives import Message
 from ..protocol.dtypes import as_dtype
 from ..protocol.layout import LINE, SLOT_UNIT
 from ..runtime.board import Board

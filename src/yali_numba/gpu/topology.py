@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import YaliError
 from ..group.base import Group, gather
-from ..protocol.kernels import KERNELS
+from ..kernels import KERNELS
 from ..protocol.layout import MAX_BLOCKS
 from .block_budget import DIVISORS
 from .blocks import Capacity, resident_blocks

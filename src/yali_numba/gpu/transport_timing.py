@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from ..collectives import Message
 from ..dispatch.plan import Plan
 from ..group.base import Group, barrier, gather, together
-from ..protocol.collectives import Message
 from ..runtime.board import Board
 from ..runtime.launch import Launch
 from ..util.sizes import KiB, MiB, format_size

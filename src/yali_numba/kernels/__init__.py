@@ -1,1 +1,51 @@
-"""Device code: one algorithm per file. Each has a spec in `protocol/kernels.py`."""
+"""The kernels by name. Each has its device code in one file, and its spec in the next."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..collectives import COLLECTIVES, Message
+from ..protocol.dtypes import Dtype
+from ..protocol.variant import Variant
+from .flash_spec import Flash
+from .packet_spec import Packet
+from .push_norm_spec import Push2Norm, PushNorm
+from .push_spec import Push, Push2
+from .spec import DEFAULT_KERNEL as DEFAULT_KERNEL
+from .spec import KernelSpec as KernelSpec
+from .staged_norm_spec import StagedNorm
+from .staged_spec import Staged
+from .stream_spec import Stream
+
+_SPECS = Packet, Flash, Stream, Push, Push2, Staged, PushNorm, Push2Norm, StagedNorm
+KERNELS: dict[str, KernelSpec] = {spec.name: spec() for spec in _SPECS}
+# It also serves a lone rank with no protocol at all, which is how a norm follows NCCL's sum.
+LOCAL_NORM = StagedNorm.name
+
+
+def variants_for(message: Message, op: str | None) -> list[Variant]:
+    """All that any plan could run for messages of this kind, whatever their size."""
+    collective, dtype, world = message.collective, message.dtype, message.world
+    able = kernels_for(collective, dtype)
+    return [
+        spec.variant(collective, dtype, op, world, fallback)
+        for spec in able
+        for fallback in ([other.name for other in able if other.body] if spec.direct else [None])
+    ]
+
+
+def kernels_for(collective: str, dtype: Dtype) -> list[KernelSpec]:
+    spec = COLLECTIVES[collective]
+    return [KERNELS[name] for name in spec.kernels if KERNELS[name].runs(spec, dtype)]
+
+
+def device_code(variant: Variant, load: Callable[[str], Any]) -> tuple[Any, Variant, Any]:
+    """A variant's kernel, the variant with its epilogues' modules, and its fallback's body or None.
+
+    `load` imports a module of device code, for the compiler or for the emulator.
+    """
+    spec, other = KERNELS[variant.kernel], KERNELS.get(variant.fallback or "")
+    if variant.norm:
+        variant = replace(variant, norm=load(variant.norm), quantiser=load(variant.quantiser))
+    fallback = getattr(load(other.module), other.body) if other else None
+    return getattr(load(spec.module), spec.name), variant, fallback

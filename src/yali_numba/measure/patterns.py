@@ -5,7 +5,6 @@ or a share away from its place is seen. Every element of a result is compared, b
 """
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,10 +19,6 @@ POISON = 0xFF  # NaN in every float type
 CHUNK_BYTES = 8 * MiB  # the most that is read back at once
 READING_THREADS = min(8, os.cpu_count() or 1)
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
-_UFUNCS = {
-    "prod": np.multiply, "min": np.minimum, "max": np.maximum,
-    "band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor,
-}  # fmt: skip
 
 Block = np.ndarray[Any, Any]
 
@@ -40,18 +35,6 @@ def random_block(
         return rng.choice([-2, -1, -0.5, 0.5, 1, 2], count).astype(dtype.numpy)
     limit = max(1, 2 ** _SIGNIFICANT_BITS[dtype.name] // world)
     return rng.integers(-limit, limit, count, endpoint=True).astype(dtype.numpy)
-
-
-def reduce_blocks(blocks: Sequence[Block], op: str) -> Block:
-    dtype, world = blocks[0].dtype, len(blocks)
-    wide = np.stack(blocks).astype(np.float32 if dtype.itemsize == 2 else dtype)
-    combine: Any = _UFUNCS.get(op, np.add)
-    total: Block = combine.reduce(wide, dtype=wide.dtype)
-    if op == "avg" and dtype.kind in "iu":
-        total = (total - np.fmod(total, world)) // world  # toward zero
-    elif op == "avg":
-        total = total / world
-    return total.astype(dtype)
 
 
 def tile(endpoint: Endpoint, address: int, count: int, block: Block) -> None:

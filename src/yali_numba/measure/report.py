@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives import COLLECTIVES
 from ..dispatch.plan import Plan
-from ..protocol.collectives import COLLECTIVES
 from .machine import name_devices
 from .sweep import PLACEMENTS
 from .timing import Blocking
@@ -62,8 +62,10 @@ def header(report: Report) -> list[str]:
             )
         private = "private to each process (-R 1 lets flash read them directly)"
         lines.append(f"Buffers: {'from comm.empty' if setup['registered'] else private}")
-    if COLLECTIVES[setup["collective"]].rooted:
-        lines.append("A broadcast has one array, so both halves of a row time the same call.")
+    spec = COLLECTIVES[setup["collective"]]
+    if spec.is_in_place(True) == spec.is_in_place(False):
+        when = "always" if spec.is_in_place(True) else "never"
+        lines.append(f"{spec.name} is {when} in place, so both halves of a row time the same call.")
     if hidden := setup.get("hidden"):
         lines.append(f"Sizes are those of send, in whole rows of {hidden} elements.")
     method = setup["method"]

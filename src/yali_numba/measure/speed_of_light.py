@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from ..errors import YaliError
-from ..protocol.collectives import COLLECTIVES
 from ..util.sizes import MiB, format_size
 from .testbed import Testbed
 from .timing import Method
+from .trial import Case
 
 # Well beyond any L2 cache.
 _COPY_BYTES = {"device": 256 * MiB, "peer": 256 * MiB, "host": 64 * MiB}
@@ -28,16 +28,16 @@ class SpeedOfLight(NamedTuple):
             f"{format_size(self.copy_bytes)} {_ROUTES[self.link]}"
         )
 
-    def microseconds(self, collective: str, nbytes: int, world: int) -> float:
-        spec = COLLECTIVES[collective]
-        if self.link != "device":
-            copied = nbytes * spec.bus_factor(world)
-        elif spec.rooted:
-            copied = nbytes / 2  # Each rank reads or writes its array, and a copy does both.
-        elif spec.normalises:
-            copied = 2 * nbytes  # It reads two arrays, and writes two.
-        else:
-            copied = sum(spec.sizes(nbytes, world)) / 2
+    def microseconds(self, case: Case, world: int) -> float:
+        spec = case.spec
+        copied = case.nbytes * spec.bus_factor(world)
+        if self.link == "device":  # A copy both reads and writes each byte.
+            counts = zip(spec.arrays, spec.counts(case.count, world, case.hidden), strict=True)
+            copied = (case.dtype.itemsize / 2) * sum(
+                count
+                for array, count in counts
+                if not array.optional and spec.writes(array, rank=0, root=0) == array.written
+            )
         return copied / self.copy_gbps / 1e3
 
 

@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from ..collectives import COLLECTIVES
 from ..dispatch.plan import Plan
 from ..errors import CommTimeout, YaliError
-from ..protocol.collectives import COLLECTIVES
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import SETTINGS
-from .norm_trial import trial_of
 from .speed_of_light import SpeedOfLight
 from .testbed import Testbed
 from .timing import Method
-from .trial import Case
+from .trial import Case, Trial
 
 PLACEMENTS = {"out_of_place": False, "in_place": True}
 _MOST_SIZES = 100_000
@@ -42,7 +41,8 @@ class Sweep(NamedTuple):
     def cases(self, testbed: Testbed) -> Iterator[tuple[Case, Plan]]:
         """In the order of their rows. Raises at once if a plan cannot be had."""
         spec = COLLECTIVES[self.collective]
-        pairs, roots = spec.pairs(self.dtypes, self.ops), self.roots if spec.rooted else [0]
+        pairs = spec.pairs(self.dtypes, self.ops)
+        roots = self.roots if "root" in spec.parameters else [0]
         runs = [
             list(self._sizes(testbed, dtype, op, root)) for dtype, op in pairs for root in roots
         ]
@@ -53,7 +53,7 @@ class Sweep(NamedTuple):
         self, testbed: Testbed, dtype: Dtype, op: str | None, root: int
     ) -> Iterator[tuple[Case, Plan]]:
         collective, world = self.collective, testbed.comm.world_size
-        unit = world if COLLECTIVES[collective].sharded else self.hidden or 1
+        unit = self.hidden or COLLECTIVES[collective].parts(world)
         for size in self.sizes:
             count = size // dtype.itemsize // unit * unit
             plan = testbed.comm.plan(count, dtype, collective=collective, **self.overrides)
@@ -84,18 +84,16 @@ def measure_row(
     world = testbed.comm.world_size
     row: dict[str, Any] = {
         "bytes": case.nbytes,
-        "count": min(case.spec.sizes(case.count, world)),
+        "count": case.count // case.spec.parts(world),
         "dtype": case.dtype.name,
         "op": case.op,
-        "root": case.root if case.spec.rooted else None,
+        "root": case.root if "root" in case.spec.parameters else None,
         "plan": {name: getattr(plan, name) for name in ("kernel", *SETTINGS)},
     }
-    least = light.microseconds(case.collective, case.nbytes, world) if light else None
+    least = light.microseconds(case, world) if light else None
     for name, in_place in PLACEMENTS.items():
         # Without overrides the Comm plans for itself, as it does for most callers.
-        trial = trial_of(
-            testbed, case._replace(in_place=in_place), plan if sweep.overrides else None
-        )
+        trial = Trial(testbed, case._replace(in_place=in_place), plan if sweep.overrides else None)
         with _time_limit(testbed, case, sweep.timeout):
             samples, wrong = trial.measure(sweep.method, sweep.checks)
         algbw = case.nbytes / samples.median / 1e3

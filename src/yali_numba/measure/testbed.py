@@ -28,7 +28,7 @@ class Testbed:
     undo: ExitStack
     arenas: list[tuple[int, int]] = field(default_factory=list)  # each endpoint's two addresses
     arena_bytes: int = 0
-    _third_arenas: list[int] = field(default_factory=list)
+    _spares: dict[str, list[int]] = field(default_factory=dict)
     # Every process draws every rank's inputs, in step with the others.
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
@@ -55,13 +55,13 @@ class Testbed:
             )
         first, second = (self._allocate(nbytes, shared) for _ in range(2))
         self.arenas, self.arena_bytes = list(zip(first, second, strict=True)), nbytes
-        self._third_arenas = []
+        self._spares = {}
 
-    def third_arenas(self, extra: int) -> list[int]:
-        """For a call with more than two arrays: a private arena each, with `extra` bytes more."""
-        if not self._third_arenas:
-            self._third_arenas = self._allocate(self.arena_bytes + extra, shared=False)
-        return self._third_arenas
+    def spare_arenas(self, name: str, nbytes: int) -> list[int]:
+        """For an array beyond send and recv: a private arena on each rank, made on first use."""
+        if name not in self._spares:
+            self._spares[name] = self._allocate(nbytes, shared=False)
+        return self._spares[name]
 
     def _allocate(self, nbytes: int, shared: bool) -> list[int]:
         if not shared:

@@ -1,16 +1,21 @@
 """One call, laid out in a testbed's arenas, to be timed and verified."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ..collectives import COLLECTIVES, Collective
+from ..collectives.base import Array
 from ..dispatch.plan import Plan
-from ..protocol.collectives import COLLECTIVES, CollectiveSpec
 from ..protocol.dtypes import Dtype
-from .patterns import POISON, Block, count_wrong, random_block, reduce_blocks, tile
+from ..protocol.layout import FLOAT, MAX_HIDDEN
+from .patterns import PERIOD, POISON, Block, count_wrong, random_block, tile
 from .testbed import Testbed
 from .timing import Action, Method, Samples, replays_lasting, time_calls, wait
+
+_PERIOD_ROWS = 13  # a prime, so that a row that lands a share or a slot away is seen
 
 
 class Case(NamedTuple):
@@ -25,7 +30,7 @@ class Case(NamedTuple):
     hidden: int = 0  # elements in a row, for a collective that has rows
 
     @property
-    def spec(self) -> CollectiveSpec:
+    def spec(self) -> Collective:
         return COLLECTIVES[self.collective]
 
     @property
@@ -41,81 +46,94 @@ class Result(NamedTuple):
 class Trial:
     """All methods are collective. `call` may be replaced by another way to the same result."""
 
-    adds_to_its_input = False  # even with a separate recv
-
     def __init__(self, testbed: Testbed, case: Case, plan: Plan | None = None) -> None:
-        furthest = case.offset + 2 * testbed.comm.world_size * case.stagger
+        spec, world, endpoints = case.spec, testbed.comm.world_size, testbed.endpoints
+        furthest = case.offset + 2 * world * case.stagger
         if case.nbytes + furthest * case.dtype.itemsize > testbed.arena_bytes:
             raise ValueError(f"{case} does not fit arenas of {testbed.arena_bytes} bytes")
         self.testbed, self.case = testbed, case
-        self._in_place = case.in_place or case.spec.rooted
-        self._send_count, self._recv_count, *_ = case.spec.sizes(
-            case.count, testbed.comm.world_size
-        )
-        self._part = min(self._send_count, self._recv_count)
-        self._places = [
-            (rank, endpoint, *self._addresses(rank, *arenas))
-            for rank, endpoint, arenas in zip(
-                testbed.comm.ranks, testbed.endpoints, testbed.arenas, strict=True
-            )
-        ]
-        self.sends = [s.array(at, self._send_count, case.dtype) for _, s, at, _ in self._places]
-        self.recvs = [s.array(at, self._recv_count, case.dtype) for _, s, _, at in self._places]
-        self.call: Action = self._bind(plan)
-        self._inputs: list[Block] = []
+        self._counts = self._counts_for(case.count)
+        self._addresses = [self._lay_out(index) for index in range(len(endpoints))]
+        self.arrays = {
+            array.name: [
+                endpoint.array(addresses[array], count, case.dtype)
+                for endpoint, addresses in zip(endpoints, self._addresses, strict=True)
+            ]
+            for array, count in self._counts.items()
+        }
+        self.sends, self.recvs = self.arrays["send"], self.arrays["recv"]
+        # A collective's method takes the arrays that it reads, and then recv.
+        in_order = sorted(self._counts, key=lambda array: array.written)
+        given = {str(array): self.arrays[array.name] for array in in_order}
+        options = {name: getattr(case, name) for name in ("op", "root") if name in spec.parameters}
+        options |= {"stream": [endpoint.stream for endpoint in endpoints], "plan": plan}
+        self.call: Action = partial(getattr(testbed.comm, spec.name), *given.values(), **options)
+        self._inputs: list[dict[str, Block]] = []
 
-    def _skip(self, rank: int) -> int:
-        return (self.case.offset + 2 * rank * self.case.stagger) * self.case.dtype.itemsize
-
-    def _addresses(self, rank: int, first: int, second: int) -> tuple[int, int]:
-        case, skip = self.case, self._skip(rank)
-        if not self._in_place:
-            return first + skip, second + skip + case.stagger * case.dtype.itemsize
-        whole = first + skip
-        ours = whole + rank * self._part * case.dtype.itemsize
-        return (ours if case.spec.gathers else whole, ours if case.spec.scatters else whole)
-
-    def _bind(self, plan: Plan | None) -> Action:
+    def _counts_for(self, count: int) -> dict[Array, int]:
         case = self.case
-        streams = [endpoint.stream for endpoint in self.testbed.endpoints]
-        method = partial(getattr(self.testbed.comm, case.collective), stream=streams, plan=plan)
-        if case.spec.rooted:
-            return partial(method, self.sends, root=case.root)
-        op: dict[str, Any] = {"op": case.op} if case.spec.reduces else {}
-        return partial(method, self.sends, self.recvs, **op)
+        counts = case.spec.counts(count, self.testbed.comm.world_size, case.hidden)
+        pairs = zip(case.spec.arrays, counts, strict=True)
+        return {array: count for array, count in pairs if not array.optional}
+
+    def _lay_out(self, index: int) -> dict[Array, int]:
+        case, testbed, size = self.case, self.testbed, self.case.dtype.itemsize
+        rank, (send, recv, *others) = testbed.comm.ranks[index], self._counts
+        skip = (case.offset + 2 * rank * case.stagger) * size
+        first, second = (arena + skip for arena in testbed.arenas[index])
+        addresses = {send: first, recv: second + case.stagger * size}
+        if case.spec.is_in_place(case.in_place):
+            for array in send, recv:  # The smaller is the rank's own part of the larger.
+                count = self._counts[array]
+                addresses[array] = first + (rank * count * size if count < case.count else 0)
+        for array in others:
+            if array.in_place:
+                addresses[array] = list(addresses.values())[-1]
+            elif array.shape == ("hidden",):
+                addresses[array] = testbed.spare_arenas(array.name, MAX_HIDDEN * FLOAT)[index]
+            else:
+                addresses[array] = (
+                    testbed.spare_arenas(array.name, testbed.arena_bytes)[index] + skip
+                )
+        return addresses
+
+    def _parts(self, index: int, blocks: dict[str, Block]) -> Iterator[tuple[int, int, Block]]:
+        """Of each part of these arrays: its address, its count, and the block that it repeats."""
+        for array, address in self._addresses[index].items():
+            if array.name in blocks:
+                parts = np.split(blocks[array.name], array.parts(self.testbed.comm.world_size))
+                count = self._counts[array] // len(parts)
+                for number, block in enumerate(parts):
+                    yield address + number * count * block.itemsize, count, block
 
     def refresh(self) -> None:
-        """Poison the outputs and write new inputs."""
-        case, world = self.case, self.testbed.comm.world_size
+        """Poison recv and write new inputs. They repeat those of a small call of the same kind."""
+        case, testbed, world = self.case, self.testbed, self.testbed.comm.world_size
+        small = self._counts_for(_PERIOD_ROWS * case.hidden or PERIOD * case.spec.parts(world))
+        draw = partial(random_block, testbed.rng, case.dtype, case.op, world)
         self._inputs = [
-            random_block(self.testbed.rng, case.dtype, case.op, world) for _ in range(world)
+            {array.name: draw(count) for array, count in small.items() if not array.written}
+            for _ in range(world)
         ]
-        for rank, endpoint, send, recv in self._places:
-            if self._recv_count:
-                endpoint.fill(recv, POISON, self._recv_count * case.dtype.itemsize)
-            if not case.spec.rooted or rank == case.root:
-                tile(endpoint, send, self._send_count, self._inputs[rank])
-        wait(self.testbed.endpoints)
+        recv = case.spec.arrays[1]
+        for index, endpoint in enumerate(testbed.endpoints):
+            if nbytes := self._counts[recv] * case.dtype.itemsize:
+                endpoint.fill(self._addresses[index][recv], POISON, nbytes)
+            for part in self._parts(index, self._inputs[testbed.comm.ranks[index]]):
+                tile(endpoint, *part)
+        wait(testbed.endpoints)
 
     def wrong(self) -> int:
         """How many elements, on all ranks, are not the result for the last inputs."""
-        wait(self.testbed.endpoints)
-        self.testbed.comm.check()
-        return sum(self.testbed.job.allgather(self._wrong_here()))
-
-    def _wrong_here(self) -> int:
-        case, inputs = self.case, self._inputs
-        if case.spec.reduces:
-            parts = [reduce_blocks(inputs, str(case.op))]
-        else:
-            parts = inputs if case.spec.gathers else [inputs[case.root]]
-        wrong = 0
-        for rank, endpoint, _, recv in self._places:
-            skipped = rank * self._part if case.spec.scatters else 0
-            for index, block in enumerate(parts):
-                address = recv + index * self._part * case.dtype.itemsize
-                wrong += count_wrong(endpoint, address, self._part, np.roll(block, -skipped))
-        return wrong
+        case, testbed, wrong = self.case, self.testbed, 0
+        wait(testbed.endpoints)
+        testbed.comm.check()
+        sends = np.stack([given["send"] for given in self._inputs])
+        for index, rank in enumerate(testbed.comm.ranks):
+            received = case.spec.reference(sends, rank, case.op, case.root)
+            for part in self._parts(index, case.spec.outputs(received, self._inputs[rank])):
+                wrong += count_wrong(testbed.endpoints[index], *part)
+        return sum(testbed.job.allgather(wrong))
 
     def check(self) -> int:
         """Make one call on new inputs, which nothing left from earlier calls can get right."""
@@ -138,6 +156,7 @@ class Trial:
         if not checks:
             return Result(samples, None)
         # The timed calls are verified too, unless each one reduced the result of the last.
-        compounds = self.adds_to_its_input or (self._in_place and self.case.spec.reduces)
+        spec, others = self.case.spec, self.case.spec.arrays[2:]
+        compounds = (self.case.in_place and spec.ops[0]) or any(each.in_place for each in others)
         wrong = 0 if compounds else self.wrong()
         return Result(samples, wrong + sum(self.check() for _ in range(checks)))

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from ..dispatch.plan import Plan
-from ..protocol.kernels import KERNELS
+from ..kernels import KERNELS
 from ..protocol.layout import MAX_BLOCKS, MAX_LANES, SLOT_UNIT
 
 MARGIN = 0.02

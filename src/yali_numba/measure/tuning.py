@@ -6,17 +6,16 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
+from ..collectives import COLLECTIVES
 from ..dispatch.plan import Plan
 from ..errors import YaliError
-from ..protocol.collectives import COLLECTIVES
+from ..kernels import KERNELS, KernelSpec, kernels_for
 from ..protocol.dtypes import REDUCIBLE, as_dtype, reduced_as
-from ..protocol.kernels import KERNELS, KernelSpec, kernels_for
 from ..protocol.layout import MAX_RANKS
 from ..util.sizes import GiB, KiB, MiB, format_size
-from .norm_trial import trial_of
 from .testbed import Testbed
 from .timing import Method
-from .trial import Case
+from .trial import Case, Trial
 from .tuner import Tuning, rivals_of
 
 DTYPE = as_dtype("float32")
@@ -67,7 +66,7 @@ class TestbedTimer:
 
     def _case(self, nbytes: int, kernel: str) -> Case:
         case = Case(KERNELS[kernel].collective, DTYPE, nbytes // DTYPE.itemsize)
-        if not case.spec.normalises:
+        if "hidden" not in case.spec.parameters:
             return case
         hidden = max(1, min(nbytes, ROW_BYTES) // DTYPE.itemsize)
         return case._replace(count=case.count - case.count % hidden, hidden=hidden)
@@ -83,7 +82,7 @@ class TestbedTimer:
         return max(times)
 
     def _time_case(self, case: Case, plan: Plan) -> float:
-        trial = trial_of(self._testbed, case, plan)
+        trial = Trial(self._testbed, case, plan)
         if (case.nbytes, plan) not in self.verified and (wrong := trial.check()):
             raise YaliError(
                 f"{plan} got {wrong} elements wrong at {format_size(case.nbytes)}, so no table was "
@@ -129,8 +128,8 @@ def _choices(ranks: Entry, tuning: Tuning, world: int) -> Iterator[Entry]:
                 winners = tuning.winners(among) if among else {}
                 chosen = {size: {setting: name} for size, name in winners.items()}
                 for entry in _ranges(conditions, chosen):
-                    if spec.sharded and KERNELS[entry[setting]].one_shot and "up_to" in entry:
-                        entry["up_to"] *= world  # It sends only 1/N of such an array to each peer.
+                    if KERNELS[entry[setting]].one_shot and "up_to" in entry:
+                        entry["up_to"] *= spec.parts(world)  # It sends each peer only one part.
                     yield entry
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..buffers.arrays import Buffer
+from ..collectives.base import NcclCall
 from ..errors import CommClosed, CommTimeout, YaliError
 from ..gpu.device import Gpu
 from ..gpu.driver import LAUNCH_LOCK
@@ -150,18 +151,14 @@ class Nccl:
                 self._nccl.group_end()
 
     def _enqueue(self, call: TeamCall, send: Any, recv: Any, comm: Any, handle: Any) -> None:
-        nccl, arrays = self._nccl, (send.address, recv.address)
-        if call.op is None:  # Bytes serve for every dtype.
-            data = (*arrays, send.nbytes, nccl.DataType.Uint8)
-            if call.collective.gathers:
-                nccl.all_gather(*data, comm, handle)
-            else:
-                nccl.broadcast(*data, call.root, comm, handle)
-        else:
-            collective = nccl.reduce_scatter if call.collective.scatters else nccl.all_reduce
-            dtype, op = reduced_as(send.dtype, call.op)
-            names = nccl.DataType[_DTYPES[dtype.name]], nccl.RedOp[op.capitalize()]
-            collective(*arrays, recv.nbytes // dtype.itemsize, *names, comm, handle)
+        nccl, world = self._nccl, len(call.team.members)
+        count, kind, op = send.nbytes // call.collective.arrays[0].parts(world), "Uint8", None
+        if call.op:  # Otherwise bytes serve for every dtype.
+            dtype, name = reduced_as(send.dtype, call.op)
+            count, kind = count // dtype.itemsize, _DTYPES[dtype.name]
+            op = nccl.RedOp[name.capitalize()]
+        data = send.address, recv.address, count, nccl.DataType[kind]
+        call.collective.on_nccl(nccl, NcclCall(*data, op, call.root, world, comm, handle))
 
     def _fail(self, error: YaliError) -> None:
         """The alarm ends our kernels' waits, and has the watchdog end NCCL's."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..buffers.arrays import Buffer
-from ..protocol.collectives import CollectiveSpec
+from ..collectives import Collective
 
 
 class Team(NamedTuple):
@@ -18,7 +18,7 @@ class TeamCall(NamedTuple):
     """One collective of the library's."""
 
     team: Team
-    collective: CollectiveSpec
+    collective: Collective
     op: str | None
     root: int
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..buffers.arrays import Arrays
 from ..dispatch.plan import Plan
-from ..protocol.kernels import LOCAL_NORM
+from ..kernels import LOCAL_NORM
 from ..protocol.layout import MAX_LANES, SLOT_UNIT
 from ..runtime.base import Runtime
 from ..runtime.launch import Launch, Launcher

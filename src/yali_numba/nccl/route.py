@@ -64,7 +64,7 @@ class NcclRoute:
         runtime, message = self._runtime, launch.message
         call = TeamCall(self._whole, message.spec, launch.op, launch.root)
         whole = partial(self._run, self.connect(), call)
-        if message.spec.normalises:
+        if message.spec.epilogues:
             return SumThenNorm(launch, whole, runtime)
         if launch.plan.kernel == NCCL:
             return whole

@@ -8,20 +8,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial, reduce
 from typing import Any, cast
 
 import numpy as np
 
 from ..buffers.arguments import refuse_streams
 from ..buffers.arrays import Buffer
-from ..emulator import arithmetic
 from ..errors import CommTimeout, RankMismatch, YaliError
 from ..group.base import barrier, is_local, name_ranks
 from ..group.join import Membership
 from ..group.lifelines import Lifelines
 from ..group.mpi import MpiCarrier
-from ..protocol.variant import Variant
 from ..runtime.board import Board
 from ..util.waiting import nap
 from .library import TeamCall
@@ -93,18 +90,19 @@ class StandIn:
             else:
                 self._board.fail(error)
             return
-        members = call.team.members
-        result = _result(call, sends[0], [everyones[rank] for rank in members])
+        spec, members = call.collective, call.team.members
+        dtype = sends[0].dtype.numpy if call.op else np.uint8  # Bytes serve for every dtype.
+        rows = np.stack([np.frombuffer(everyones[rank], dtype) for rank in members])
         for rank, recv in zip(self._ranks, recvs, strict=True):
-            if not (call.collective.rooted and rank == call.root):
-                start = members.index(rank) * recv.nbytes * call.collective.scatters
-                ctypes.memmove(recv.address, result[start : start + recv.nbytes], recv.nbytes)
+            if spec.writes(spec.arrays[1], rank, call.root):
+                result = spec.reference(rows, members.index(rank), call.op, call.root)
+                ctypes.memmove(recv.address, result.tobytes(), recv.nbytes)
 
     def _exchange(self, call: TeamCall, send: Buffer, payloads: list[bytes]) -> list[bytes]:
         """Every rank's send. All teams make their calls together, so one exchange serves all."""
         if self._wire is None:
             return payloads
-        detail = f"root {call.root}" if call.collective.rooted else call.op or "copy"
+        detail = f"root {call.root}" if "root" in call.collective.parameters else call.op or "copy"
         shared = " as its share" * (call.team.name == "rail")
         ours = f"{send.count} {send.dtype} elements{shared} to {call.collective.name} ({detail})"
         start = time.monotonic()
@@ -138,16 +136,3 @@ class StandIn:
         wire, self._wire = self._wire, None
         if isinstance(wire, MpiCarrier):
             wire.close()
-
-
-def _result(call: TeamCall, send: Buffer, inputs: list[bytes]) -> bytes:
-    if call.collective.rooted:
-        return inputs[call.root]
-    if call.collective.gathers:
-        return b"".join(inputs)
-    variant = Variant("nccl", call.collective.name, send.dtype, call.op, len(inputs), 0).simplest()
-    dtype = variant.dtype
-    wide = np.float32 if dtype.itemsize == 2 else dtype.numpy
-    with np.errstate(all="ignore"):
-        terms = (np.frombuffer(raw, dtype.numpy).astype(wide) for raw in inputs)
-        return arithmetic.finish(variant, reduce(partial(arithmetic.combine, variant), terms))

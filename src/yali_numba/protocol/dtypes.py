@@ -1,6 +1,5 @@
 """The element types and ops, and the spellings that users give them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +107,7 @@ _OPS_OF = {
 REDUCIBLE = tuple(_OPS_OF)
 
 
-def takes(dtype: Dtype, op: str) -> bool:
+def takes(dtype: Dtype, op: str | None) -> bool:
     return op in _OPS_OF.get(dtype, ())
 
 
@@ -128,14 +127,6 @@ def check_reducible(dtype: Dtype, op: str | None = None) -> None:
         raise TypeError(f"dtype {dtype} cannot be reduced; convert to one of {reducible_names()}")
     if op is not None and not takes(dtype, op):
         raise ValueError(f"op {op!r} does not apply to {dtype}; use {', '.join(_OPS_OF[dtype])}")
-
-
-def pairs_among(dtypes: Sequence[Dtype], ops: Sequence[Any]) -> list[tuple[Dtype, Any]]:
-    """Each dtype with each op that applies to it. Raises for a dtype that none applies to."""
-    for dtype in dtypes:
-        if not any(takes(dtype, op) for op in ops):
-            check_reducible(dtype, ops[0])
-    return [(dtype, op) for dtype in dtypes for op in ops if takes(dtype, op)]
 
 
 def check_op(op: object) -> None:

@@ -12,7 +12,7 @@ from ..group.lifelines import rank_lost
 from ..group.pages import Pages, share_pages
 from ..protocol import layout
 from ..protocol.dtypes import as_dtype
-from ..protocol.signature import Signature
+from .signature import Signature
 
 # Time for other ranks' waits to notice the alarm and report whom they were waiting for.
 _SETTLE_SECONDS = 0.1

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..buffers.arrays import Arrays
+from ..collectives import Message
 from ..dispatch.plan import Plan
+from ..kernels import KERNELS, KernelSpec
 from ..protocol.call import PRIVATE, Call
-from ..protocol.collectives import Message
-from ..protocol.kernels import KERNELS, KernelSpec
-from ..protocol.signature import Signature, signed_name
 from ..protocol.variant import Variant
+from .signature import Signature, signed_name
 
 # Takes a call's arrays and the caller's `stream` argument.
 Launcher = Callable[[Arrays, Any], None]

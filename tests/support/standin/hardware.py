@@ -12,7 +12,7 @@ from yali_numba.emulator import memory, primitives
 from yali_numba.emulator.loader import Kernels
 from yali_numba.emulator.runtime import THREADS
 from yali_numba.emulator.scheduler import Grid, Scheduler
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.kernels import KERNELS
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
 
-from ...protocol.kernels import KERNELS, source_of
+from ...kernels import KERNELS
+from ...kernels.spec import source_of
 from ..loader import DEVICE, shipped_code
 from .access import short_path
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...collectives import COLLECTIVES, Collective, Message
 from ...dispatch.plan import Plan
 from ...group.base import LocalGroup
-from ...protocol.collectives import COLLECTIVES, CollectiveSpec, Message
-from ...protocol.dtypes import FP8, as_dtype
-from ...protocol.kernels import DEFAULT_KERNEL, KERNELS
+from ...kernels import DEFAULT_KERNEL, KERNELS
+from ...protocol.dtypes import as_dtype
 from ...protocol.layout import MAILBOX_BUFFER_BYTES, MAILBOXES, SLOT_UNIT, WORKSPACE_BYTES
 from ...runtime.launch import Launch
-from .. import floats
 from ..loader import shipped_code
 from ..runtime import EmulatorRuntime
 from .faults import Fault, WrongOutcome
@@ -30,7 +29,7 @@ class Exercise:
     """One float32 call: a sum, or a broadcast from rank 0."""
 
     kernel: str
-    count: int  # of the smaller of send and recv
+    count: int  # of one part, or of an array that has none
     collective: str = "allreduce"
     lanes: int = 1
     in_place: tuple[int, ...] = ()  # the ranks that make an allreduce in place
@@ -45,12 +44,12 @@ class Exercise:
         return f"{kernel} {self.collective} of {self.count} float32"
 
     @property
-    def spec(self) -> CollectiveSpec:
+    def spec(self) -> Collective:
         return COLLECTIVES[self.collective]
 
     @property
     def hidden(self) -> int:
-        return max(1, self.count // self.tokens) if self.spec.normalises else 0
+        return max(1, self.count // self.tokens) if "hidden" in self.spec.parameters else 0
 
     def launch(self, world: int) -> Launch:
         def plan_for(kernel: str) -> Plan:
@@ -60,53 +59,43 @@ class Exercise:
                 replace(plan, fallback=plan_for(self.fallback)) if KERNELS[kernel].direct else plan
             )
 
-        nbytes = 4 * max(self.counts(world))
-        message = Message(self.collective, as_dtype("float32"), nbytes, world, self.hidden)
-        launch = Launch(message, self.op if self.spec.reduces else None, 0, plan_for(self.kernel))
-        return launch._replace(scalars=(("eps", 0), ("weight_bias", 0))) if self.hidden else launch
+        spec, nbytes = self.spec, 4 * self.count * self.spec.parts(world)
+        message = Message(spec.name, as_dtype("float32"), nbytes, world, self.hidden)
+        op = self.op if spec.ops[0] else None
+        return Launch(message, op, 0, plan_for(self.kernel), scalars=spec.scalars())
 
-    def counts(self, world: int) -> list[int]:
-        """Of send and of recv."""
-        return self.spec.sizes(self.count * world if self.spec.sharded else self.count, world)[:2]
+    def inputs(self, world: int) -> dict[str, Any]:
+        """A ramp for each array that the call is given."""
+        counts = self.spec.counts(self.count * self.spec.parts(world), world, self.hidden)
+        return {
+            array.name: np.arange(1, count + 1, dtype=np.float32)
+            for array, count in zip(self.spec.arrays, counts, strict=True)
+            if not array.optional or (self.quantised and array.written)
+        }
 
-    def result(self, inputs: Any, rank: int) -> Any:
-        if not self.spec.reduces:
-            return inputs[0] if self.spec.rooted else inputs.ravel()
-        total = inputs.sum(axis=0)
-        if self.spec.normalises:
-            rows = floats.rmsnorm(total.reshape(-1, self.hidden) + 1, _ramp(self.hidden), eps=0)
-            if self.quantised:
-                rows = floats.quantise(rows, floats.token_scales(rows)[:, None])
-            return rows.ravel()
-        return np.split(total, len(inputs))[rank] if self.spec.scatters else total
+    def result(self, sends: Any, rank: int) -> Any:
+        received = self.spec.reference(sends, rank, self.op, 0)
+        return self.spec.outputs(received, self.inputs(len(sends)))["recv"]
 
     def queue(self, harness: Harness, rank: int, values: Any) -> Any:
         """Fill, call, copy the result out and reuse both arrays. Returns the copy."""
-        send_count, recv_count = self.counts(len(harness.runtime.states))
-        send = recv = harness.array(f"rank {rank}'s send", send_count, "float32")
-        if rank not in self.in_place and not self.spec.rooted:
-            recv = harness.array(
-                f"rank {rank}'s recv", recv_count, FP8.numpy if self.quantised else "float32"
-            )
-        harness.write(rank, send, values)
-        arrays = send, recv, *(self._norm_arrays(harness, rank) if self.spec.normalises else ())
-        launch = self.launch(len(harness.runtime.states))
-        harness.launch(rank, launch, *arrays, private=rank in self.private)
-        result = harness.read(rank, recv)
-        harness.write(rank, send, -1)
+        world, made = len(harness.runtime.states), list[Any]()
+        inputs, in_place = self.inputs(world), self.spec.is_in_place(rank in self.in_place)
+        for array in self.spec.arrays:
+            if array.name not in inputs:
+                made.append(None)
+            elif array.in_place and (in_place or array.name != "recv"):
+                made.append(made[-1])
+            else:
+                dtype = (self.quantised and array.quantised) or "float32"
+                name, count = f"rank {rank}'s {array.name}", inputs[array.name].size
+                made.append(harness.array(name, count, str(dtype)))
+                if not array.written:
+                    harness.write(rank, made[-1], inputs[array.name] if made[1:] else values)
+        harness.launch(rank, self.launch(world), *made, private=rank in self.private)
+        result = harness.read(rank, made[1])
+        harness.write(rank, made[0], -1)
         return result
-
-    def _norm_arrays(self, harness: Harness, rank: int) -> list[Any]:
-        residual = harness.array(f"rank {rank}'s residual", self.count, "float32")
-        weight = harness.array(f"rank {rank}'s weight", self.hidden, "float32")
-        scales = harness.array(f"rank {rank}'s token_scales", self.tokens, "float32")
-        harness.write(rank, residual, 1)
-        harness.write(rank, weight, _ramp(self.hidden))
-        return [residual, residual, weight, None, scales if self.quantised else None]
-
-
-def _ramp(count: int) -> Any:
-    return np.arange(1, count + 1, dtype=np.float32)
 
 
 @dataclass(frozen=True)
@@ -136,7 +125,7 @@ def succeed(harness: Harness, *exercises: Exercise, first: int = 0) -> None:
     """Queue the calls on every rank, run them, and check each result. Values count from `first`."""
     world, checks = len(harness.runtime.states), []
     for index, exercise in enumerate(exercises, first):
-        count = exercise.counts(world)[0]
+        count = exercise.inputs(world)["send"].size
         inputs = np.arange(world * count, dtype=np.float32).reshape(world, count) + 1 + index
         for rank in range(world):
             result = exercise.queue(harness, rank, inputs[rank])

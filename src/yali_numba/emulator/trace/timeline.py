@@ -1,6 +1,6 @@
 """A recording of the shipped kernels, labelled by their steps, with the slots of their rings."""
 
-from ...protocol.kernels import KERNELS
+from ...kernels import KERNELS
 from ...protocol.layout import RING_SLOTS, RINGS, VECTOR, WORKSPACE_BYTES
 from ..checker.access import Access
 from ..checker.harness import Harness

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from .collectives import COLLECTIVES
-from .dtypes import OPS, REDUCIBLE, Dtype
-from .kernels import KERNELS
-from .layout import HEADER_WORD_BITS, MAX_BYTES, MAX_HIDDEN, MAX_RANKS, SETTINGS
+from ..collectives import COLLECTIVES
+from ..kernels import KERNELS
+from ..protocol.dtypes import OPS, REDUCIBLE, Dtype
+from ..protocol.layout import HEADER_WORD_BITS, MAX_BYTES, MAX_HIDDEN, MAX_RANKS, SETTINGS
 
+_CHOICES = {"op": OPS, "root": range(MAX_RANKS), "hidden": range(MAX_HIDDEN + 1), **SETTINGS}
 # Any other dtype is only ever copied, and is compared by its size in bytes alone.
 _NAMED_DTYPES = (
     *(dtype.name for dtype in REDUCIBLE),
@@ -48,14 +49,8 @@ def _fields(known: Mapping[str, Any]) -> Iterator[tuple[str, Sequence[Any]]]:
     yield "collective", list(COLLECTIVES)
     yield "kernel", list(KERNELS)
     yield "dtype", (None, *_NAMED_DTYPES)
-    if COLLECTIVES[known["collective"]].reduces:
-        yield "op", OPS
-    if COLLECTIVES[known["collective"]].rooted:
-        yield "root", range(MAX_RANKS)
-    if COLLECTIVES[known["collective"]].normalises:
-        yield "hidden", range(MAX_HIDDEN + 1)
-    for setting in KERNELS[known["kernel"]].settings:
-        yield setting, SETTINGS[setting]
+    for name in COLLECTIVES[known["collective"]].parameters + KERNELS[known["kernel"]].settings:
+        yield name, _CHOICES[name]
     yield "nbytes", range(MAX_BYTES + 1)
 
 
