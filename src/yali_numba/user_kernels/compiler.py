@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compile.compiler import numba_targeting
+from ..compile.linker import link
 from .job import Job
 
 _OPTIONS = ("fastmath", "launch_bounds")  # those of `@cuda.jit` that are passed on
 _ATOMIC = r"(?<![\w.])(atom|red)\.(?!\S*shared)"  # on memory that may be a peer's
-_SCALAR = 0  # as a number of dimensions
+_SCALAR = 0  # a scalar has no dimensions
 
 
 class Program(NamedTuple):
@@ -33,13 +34,11 @@ def compile_job(job: Job, arch: int) -> Program:
 
 @lru_cache(maxsize=64)
 def _compile(kernel: Any, kinds: tuple[tuple[Any, int], ...], arch: int) -> Program:
-    from cuda.core import Linker, LinkerOptions, ObjectCode
-
     with numba_targeting(arch) as cuda:
         from numba.cuda import types
         from numba.cuda.np.numpy_support import from_dtype
 
-        # Layout "A" has any strides. The ranks' parts of an array lie far apart.
+        # Layout "A" allows any strides, since each rank's part of an array is on its own GPU.
         signature = tuple(
             from_dtype(dtype) if ndim == _SCALAR else types.Array(from_dtype(dtype), ndim, "A")
             for dtype, ndim in kinds
@@ -49,15 +48,14 @@ def _compile(kernel: Any, kinds: tuple[tuple[Any, int], ...], arch: int) -> Prog
             kernel.py_func, signature, device=False, abi="numba", cc=divmod(arch, 10), **options
         )
     ptx = widen_atomics(ptx)
-    # Assembled here, because the driver may be older than the PTX that NVVM writes.
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{arch}"))
-    return Program(bytes(linker.link("cubin").code), re.findall(r"\.entry (\w+)", ptx)[0], ptx)
+    cubin = link(ptx, kernel.py_func.__name__, arch).cubin
+    return Program(cubin, re.findall(r"\.entry (\w+)", ptx)[0], ptx)
 
 
 def widen_atomics(ptx: str) -> str:
     """Give atomics the scope of the system, as ranks need. Numba's have that of one GPU.
 
-    Below sm_100 they name no scope, which means `gpu`. From there most name `sys` already.
+    Below sm_100 they name no scope, which means `gpu`. From sm_100 on, most name `sys` already.
     """
     ptx = re.sub(_ATOMIC + r"(?!\S*\b(?:cta|cluster|gpu|sys)\b)", r"\1.sys.", ptx)
     return re.sub(_ATOMIC + r"(\S*)\bgpu\b", r"\1.\2sys", ptx)
