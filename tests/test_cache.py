@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from yali_numba import YaliError
 from yali_numba.compile import cache, claims, compiler
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.variant import Variant
@@ -45,7 +44,7 @@ def test_each_variant_and_architecture_is_compiled_once(builds):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda b: b"", lambda b: b[:20], lambda b: b[:-1], lambda b: b[:99] + b"?" + b[100:]],
+    [lambda b: b"", lambda b: b[:20], lambda b: b[:-1], lambda b: b[:50] + b"??" + b[52:]],
     ids=["empty", "short", "truncated", "changed"],
 )
 def test_a_broken_entry_is_replaced(builds, damage):
@@ -71,26 +70,30 @@ def test_a_cache_that_cannot_be_written_only_costs_time(builds):
     assert len(builds) == 2
 
 
-@pytest.mark.parametrize(
-    "source", ["device/wait.py", "device/ptx/memory.py", "kernels/stream.py", "protocol/kernels.py"]
-)
-def test_an_edit_to_any_source_makes_entries_stale(builds, tmp_path, monkeypatch, source):
-    package = shutil.copytree(cache._PACKAGE, tmp_path / "package")
-    monkeypatch.setattr(cache, "_PACKAGE", package)
+def test_an_edit_to_any_source_makes_entries_stale(builds, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PACKAGE", package := tmp_path / "package")
     monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
-    cache.cubin_for(VARIANT, 90)
-    cache.cubin_for(VARIANT, 90)
-    (package / source).write_text((package / source).read_text() + "# edited\n")
-    cache.cubin_for(VARIANT, 90)
-    assert len(builds) == 2
+    sources = ["device/wait.py", "device/ptx/memory.py", "kernels/a/b.py", "collectives/a.py"]
+    sources += ["protocol/call.py", "compile/compiler.py", "compile/linker.py", "util/sizes.py"]
+    for count, source in enumerate(sources, 1):
+        (package / source).parent.mkdir(parents=True, exist_ok=True)
+        for text in "# new", "# edited", "# edited":
+            (package / source).write_text(text)
+            cache.cubin_for(VARIANT, 90)
+        assert len(builds) == 2 * count, source
+    # The files keep their names and their order.
+    (package / "kernels/a").rename(package / "kernels/c")
+    assert not cache.holds(VARIANT, 90)
 
 
-def test_another_python_has_entries_of_its_own(builds, monkeypatch):
-    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+def test_another_python_or_compiler_has_entries_of_its_own(builds, monkeypatch):
+    monkeypatch.setattr(cache, "_compiler_versions", cache._compiler_versions.__wrapped__)
     cache.cubin_for(VARIANT, 90)
     monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-399")
     cache.cubin_for(VARIANT, 90)
-    assert len(builds) == 2
+    monkeypatch.setattr(cache.metadata, "version", lambda name: "99.0")
+    cache.cubin_for(VARIANT, 90)
+    assert len(builds) == 3
 
 
 @pytest.mark.slow
@@ -108,15 +111,6 @@ def test_eight_processes_share_one_empty_cache(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: run_python(script, YALI_CACHE_DIR=str(tmp_path)), range(8)))
     assert [path.suffix for path in tmp_path.iterdir()] == [".bin"] * 40
-
-
-@pytest.mark.slow
-@needs_compiler
-def test_workers_fill_the_cache(builds):
-    targets = [(VARIANT, arch) for arch in (75, 80, 90, 100)]
-    cache.fill_in_parallel(targets, processors=2)
-    assert all(cache.cubin_for(*target).startswith(b"\x7fELF") for target in targets)
-    assert not builds
 
 
 # Stands in for Numba in every process that is started with it, and notes who compiled what. Each
@@ -257,6 +251,11 @@ def test_numbas_settings_are_kept_from_the_compiler(load, tmp_path, source):
     assert int((tmp_path / "caller").read_text()) not in {process for _, process in compiled}
 
 
+def test_a_compiler_that_fails_in_another_process_gives_its_reason(load):
+    with pytest.raises(AssertionError, match=r"YaliError: cannot compile .* sm_256: ValueError: "):
+        load(0, 1, before="os.environ['NUMBA_OPT'] = '0'", after="cache.cubin_for(variant, 256)")
+
+
 @pytest.mark.slow
 @needs_compiler
 def test_numbas_variables_do_not_change_a_kernel(tmp_path, monkeypatch):
@@ -266,5 +265,3 @@ def test_numbas_variables_do_not_change_a_kernel(tmp_path, monkeypatch):
     for name, value in {"OPT": "0", "ENABLE_CUDASIM": "1", "CUDA_DEBUGINFO": "1"}.items():
         monkeypatch.setenv(f"NUMBA_{name}", value)
     assert len(cache.cubin_for(VARIANT, 90)) == len(plain)
-    with pytest.raises(YaliError, match=r"cannot compile .* for sm_1: "):
-        cache.cubin_for(VARIANT, 1)

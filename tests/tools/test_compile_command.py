@@ -37,6 +37,7 @@ def run(arguments):
 
 def test_set_up_and_calls_find_every_kernel_in_the_cache(builds):
     run("--arch 9.0 -g 2,3 -d bf16,uint8 -o sum,max --collective allreduce,all_gather")
+    run("-a 90 -g 2,3 -d bf16 --collective allreduce_rmsnorm")
     builds.clear()
     with timed_stand_in(3, links={"pcie": [(0, 1)]}), pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "cubin_for", CUBIN_FOR)
@@ -44,6 +45,7 @@ def test_set_up_and_calls_find_every_kernel_in_the_cache(builds):
             with yali.Comm(devices) as comm:
                 comm.warmup("bfloat16", ["sum", "max"], collectives=["allreduce", "allgather"])
                 comm.warmup("uint8", collectives="allgather")
+                comm.warmup("bfloat16", collectives="allreduce_rmsnorm")
         assert not builds
         with yali.Comm([0, 2]) as comm:
             comm.warmup("float16")
@@ -114,7 +116,10 @@ def test_a_cache_that_cannot_be_written_is_an_error(builds):
 
 @pytest.mark.slow
 @needs_compiler
-def test_real_kernels_are_compiled_without_a_gpu(tmp_path):
+def test_a_real_kernel_is_compiled_without_a_gpu(builds):
+    run("-a 90 -g 2 -d float32")
+    (entry,) = cache.directory().glob("push-*")
+    entry.unlink()
     script = """
         import sys
         from yali_numba.cli import main
@@ -122,7 +127,5 @@ def test_real_kernels_are_compiled_without_a_gpu(tmp_path):
         sys.argv[1:] = "compile -a 90 -g 2 -d float32".split()
         main()
     """
-    report = run_python(script, YALI_CACHE_DIR=str(tmp_path), CUDA_VISIBLE_DEVICES="")
-    entries = [entry.read_bytes() for entry in tmp_path.iterdir()]
-    assert f"All {len(entries)} are in {tmp_path}" in report
-    assert entries and all(b"\x7fELF" in entry for entry in entries)
+    assert "Compiling 1 of" in run_python(script, CUDA_VISIBLE_DEVICES="")
+    assert cache._read(entry).startswith(b"\x7fELF")

@@ -11,7 +11,7 @@ from ..compile import cache
 from ..errors import YaliError
 from ..protocol.collectives import COLLECTIVES, Message
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
-from ..protocol.kernels import variants_for
+from ..protocol.kernels import KERNELS, LOCAL_NORM, variants_for
 from ..protocol.layout import MAX_RANKS
 from ..protocol.variant import Variant
 from .options import choice_option
@@ -33,24 +33,20 @@ def compile(
     ] = None,
 ) -> None:
     """Compile kernels into the cache, as for a container image. Options take lists with commas."""
-    worlds = _choices("--ranks", ranks, [str(world) for world in range(1, MAX_RANKS + 1)])
-    collectives = _choices("--collective", collective, COLLECTIVES)
-    dtypes, ops = _dtypes(datatype), _choices("--op", op, OPS)
     try:
-        archs = _architectures(arch)
-        variants = [v for n in worlds for v in _variants(int(n), collectives, dtypes, ops)]
+        targets = targets_for(arch, ranks, datatype, op, collective)
     except ModuleNotFoundError as error:
         raise YaliError(
             f"compiling needs the {error.name} package; in the project's folder, "
             'run: pip install ".[cu13]" (or ".[cu12]" for a CUDA 12 driver)'
         ) from error
-    targets = list(dict.fromkeys(product(variants, archs)))
+    # Shipped kernels count for nothing here: the driver that will run them may refuse them.
     missing = [target for target in targets if not cache.holds(*target)]
     folder = cache.directory()
     unwritable = YaliError(f"cannot write to {folder}; set YALI_CACHE_DIR to another folder")
     if missing and not cache.is_writable():
         raise unwritable
-    names = ", ".join(f"sm_{number}" for number in archs)
+    names = ", ".join(f"sm_{number}" for number in sorted({arch for _, arch in targets}))
     print(f"Compiling {len(missing)} of {len(targets)} kernels for {names}", flush=True)
     cache.fill_in_parallel(missing, jobs or cache.usable_processors())
     for target in missing:
@@ -58,6 +54,17 @@ def compile(
         if not cache.holds(*target):
             raise unwritable
     print(f"All {len(targets)} are in {folder}")
+
+
+def targets_for(
+    arch: str | None, ranks: str, datatype: str, op: str, collective: str
+) -> list[cache.Target]:
+    worlds = _choices("--ranks", ranks, [str(world) for world in range(1, MAX_RANKS + 1)])
+    collectives = _choices("--collective", collective, COLLECTIVES)
+    dtypes, ops = _dtypes(datatype), _choices("--op", op, OPS)
+    archs = _architectures(arch)
+    variants = [v for n in worlds for v in _variants(int(n), collectives, dtypes, ops)]
+    return list(dict.fromkeys(product(variants, archs)))
 
 
 def _words(flag: str, text: str) -> list[str]:
@@ -109,7 +116,7 @@ def _variants(
     from ..gpu.probe import probe_launch
     from ..gpu.transport_timing import timed_launch
 
-    if world > 1:  # What a Comm on several GPUs runs as it is made.
+    if world > 1:  # Set-up launches these when the ranks are on several GPUs.
         yield from (probe_launch(world).variant, timed_launch(world).variant)
     for dtype in dtypes:
         able = [name for name in collectives if COLLECTIVES[name].takes(dtype)]
@@ -121,3 +128,5 @@ def _variants(
         for name, op in product(able, ops):
             if COLLECTIVES[name].takes(dtype, op):
                 yield from variants_for(Message(name, dtype, 0, world), op)
+                if COLLECTIVES[name].normalises:  # It follows NCCL's sum, and `warmup` loads it.
+                    yield KERNELS[LOCAL_NORM].variant(name, dtype, op, 1)

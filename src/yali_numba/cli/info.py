@@ -29,7 +29,7 @@ def say(job: Job, label: str, text: str) -> None:
 
 
 def describe_job(job: Job) -> None:
-    """Collective. It comes before any Comm is made, so that it is there when that fails."""
+    """Collective. It needs no Comm, so the user sees this even if set-up then fails."""
     say(job, "Versions", ", ".join(f"{name} {number}" for name, number in versions().items()))
     say(job, "Ranks", job.description)
     views = job.allgather(list(_describe_gpus()))

@@ -1,9 +1,9 @@
-"""Compiled kernels on disk.
+"""Compiled kernels on disk: those in the user's cache, and those that a wheel ships.
 
 An entry's name is a digest of everything that made it, so a stale one is never looked for. It
 starts with a digest of its name and content, so a broken one is never loaded. It appears by an
-atomic rename, so nothing rests on the claims by which compilers share out the work. A cache that
-cannot be written only costs time.
+atomic rename, so two processes that compile it at once do no harm. A cache that cannot be written
+only costs time.
 """
 
 import gc
@@ -13,7 +13,8 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import metadata
@@ -28,17 +29,17 @@ from . import numba_settings
 from .claims import Claim
 
 _PACKAGE = Path(__file__).parent.parent
+SHIPPED = _PACKAGE / "compile" / "shipped"  # Only a wheel from `make dist` has it.
+_FORMAT = 2  # of an entry: its seal, then the cubin compressed by zlib
 _SOURCES = (
-    "device/**/*.py",
-    "kernels/*.py",
-    "protocol/*.py",
-    "compile/compiler.py",
-    "util/sizes.py",
+    *(f"{folder}/**/*.py" for folder in ("collectives", "device", "kernels", "protocol")),
+    *("compile/compiler.py", "compile/linker.py", "util/sizes.py"),
 )
 _COMPILERS = (
-    *("numba", "numba-cuda", "llvmlite", "cuda-bindings"),
+    *("numba", "numba-cuda", "llvmlite", "cuda-bindings", "cuda-core"),
     *("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"),
 )
+_OLDEST_CUDA = 12
 _DIGEST_BYTES = 32
 
 Target = tuple[Variant, int]  # and the architecture
@@ -54,22 +55,42 @@ def directory() -> Path:
 def _source_digest(kernel_source: Path) -> str:
     digest = hashlib.sha256(kernel_source.read_bytes())
     for path in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
-        digest.update(path.name.encode() + b"\0" + path.read_bytes() + b"\0")
-    digest.update(f"{sys.implementation.cache_tag}\0".encode())  # Numba compiles from bytecode.
-    for name in _COMPILERS:
-        with suppress(metadata.PackageNotFoundError):
-            digest.update(f"{name} {metadata.version(name)}\0".encode())
+        digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes() + b"\0")
     return digest.hexdigest()
 
 
-def _path(variant: Variant, arch: int) -> Path:
+@cache
+def _compiler_versions() -> str:
+    versions = [sys.implementation.cache_tag]  # Numba compiles from Python's bytecode.
+    for name in _COMPILERS:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return " ".join(versions)
+
+
+def _name(variant: Variant, arch: int, made_by: str) -> str:
     source = _source_digest(KERNELS[variant.kernel].source)
-    key = hashlib.sha256(f"{source} {variant!r} {arch}".encode()).hexdigest()
-    return directory() / f"{variant}-sm{arch}-{key[:32]}.bin"
+    key = hashlib.sha256(f"{_FORMAT} {source} {made_by} {variant!r} {arch}".encode()).hexdigest()
+    return f"{variant}-sm{arch}-{key[:32]}.bin"
 
 
-def _seal(path: Path, cubin: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + cubin).digest()
+def _path(variant: Variant, arch: int) -> Path:
+    return directory() / _name(variant, arch, _compiler_versions())
+
+
+def shipped_path(variant: Variant, arch: int, cuda_major: int) -> Path:
+    """Unlike an entry of the cache, it serves whichever Python and compiler are installed."""
+    return SHIPPED / _name(variant, arch, f"CUDA {cuda_major}")
+
+
+def shipped(variant: Variant, arch: int, driver_major: int) -> bytes | None:
+    """A driver runs what its own major version of CUDA has made, or an earlier one."""
+    paths = (shipped_path(variant, arch, major) for major in range(_OLDEST_CUDA, driver_major + 1))
+    return next(filter(None, map(_read, paths)), None)
+
+
+def _seal(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _read(path: Path) -> bytes | None:
@@ -77,16 +98,16 @@ def _read(path: Path) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
-    seal, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return cubin if seal == _seal(path, cubin) else None
+    seal, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return zlib.decompress(content) if seal == _seal(path, content) else None
 
 
-def _write(path: Path, cubin: bytes) -> None:
+def write(path: Path, cubin: bytes) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            draft.write_bytes(_seal(path, cubin) + cubin)
+            draft, content = Path(scratch) / path.name, zlib.compress(cubin)
+            draft.write_bytes(_seal(path, content) + content)
             draft.replace(path)
 
 
@@ -101,12 +122,20 @@ def cubin_for(variant: Variant, arch: int) -> bytes:
         return cubin
     with Claim(path) as claim:
         claim.wait()
-        apart = numba_settings.are_changed()
-        return _build(variant, arch, _compile_apart if apart else _compile_here)
+        return _build(variant, arch)
+
+
+def _build(variant: Variant, arch: int) -> bytes:
+    path = _path(variant, arch)
+    cubin = _read(path)  # Whoever had the claim before may have written it.
+    if cubin is None:
+        cubin = (_compile_apart if numba_settings.are_changed() else _compile_here)(variant, arch)
+        write(path, cubin)
+    return cubin
 
 
 def _compile_here(variant: Variant, arch: int) -> bytes:
-    from . import compiler  # Only a miss pays for importing it.
+    from . import compiler  # Imported late: loading a compiled kernel does not need it.
 
     return compiler.build(variant, arch)
 
@@ -125,19 +154,8 @@ def _compile_apart(variant: Variant, arch: int) -> bytes:
 
 def _answer() -> None:
     with open(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # Whatever the compiler may print is no part of it.
+        os.dup2(2, 1)  # Keep whatever the compiler prints out of the cubin.
         answer.write(_compile_here(*pickle.load(sys.stdin.buffer)))
-
-
-def _build(
-    variant: Variant, arch: int, compile: Callable[[Variant, int], bytes] = _compile_here
-) -> bytes:
-    path = _path(variant, arch)
-    cubin = _read(path)  # Whoever had the claim before may have written it.
-    if cubin is None:
-        cubin = compile(variant, arch)
-        _write(path, cubin)
-    return cubin
 
 
 def usable_processors() -> int:
@@ -166,7 +184,7 @@ def fill_in_parallel(targets: Iterable[Target], processors: int) -> None:
         return
     with ExitStack() as undo:
         workers: list[subprocess.Popen[bytes]] = []
-        # Each claim that we pass is a compiler at work, whether ours or another process's.
+        # Some process is compiling each target before this one, so stop when they fill the machine.
         for passed, target in enumerate(missing):
             if len(workers) >= processors or (workers and passed >= (os.cpu_count() or 1)):
                 break
@@ -198,7 +216,7 @@ def _start_worker(
 def _start_python(
     function: str, job: object, undo: ExitStack, **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """Run a function of this module, which reads `job`, until `undo`."""
+    """Run a function of this module in a child, with `job` on its stdin. `undo` kills it."""
     # A plain subprocess, because multiprocessing would run the user's script again. With -P and
     # only absolute paths, a stray numba.py in the current directory is not imported.
     command = [sys.executable, "-P", "-c", f"from {__name__} import {function}; {function}()"]
@@ -213,7 +231,7 @@ def _start_python(
     with tempfile.TemporaryFile() as file, interrupts_put_off():
         pickle.dump(job, file)
         file.seek(0)
-        # In a folder where Numba finds no file of settings.
+        # Numba reads settings from a file in the current directory, and this one has none.
         child = subprocess.Popen(command, stdin=file, env=variables, cwd=_PACKAGE, **options)
         undo.callback(child.wait)
         undo.callback(child.kill)
@@ -222,7 +240,7 @@ def _start_python(
 
 def _work() -> None:
     first, claim, rest = pickle.load(sys.stdin.buffer)
-    gc.disable()  # The compiler keeps nearly all that it makes, and a caller is waiting.
+    gc.disable()  # The compiler frees almost nothing, so collecting only delays the caller.
     with claim:
         _build(*first)
     gc.enable()

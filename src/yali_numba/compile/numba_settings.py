@@ -11,7 +11,7 @@ from types import ModuleType
 
 _FILE = ".numba_config.yaml"  # in the current directory
 _MODULES = "numba.core.config", "numba.cuda.core.config"
-_SET_AT_IMPORT = "CUDA_DEFAULT_PTX_CC"  # by numba-cuda itself; we name the architecture anyway
+_SET_AT_IMPORT = "CUDA_DEFAULT_PTX_CC"  # by numba-cuda; harmless, as we name the architecture
 
 
 def are_changed() -> bool:

@@ -74,6 +74,7 @@ class Driver:
         self.contexts = set()  # the GPUs on which one was made
         self.capturing = set()  # handles of streams
         self.busy = False  # If so, querying an event runs nothing.
+        self.real_cubins = {}  # -> its variant. Any other cubin is a pickled variant.
         self._mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
         self._stack, self._things, self._handles = [], {}, itertools.count(1 << 20, 16)
         self._functions = []
@@ -86,6 +87,7 @@ class Driver:
             patch.setattr(cu, name, call := partial(self._call, name))
             call.__name__ = name
         patch.setattr(modules, "_loaded", {})
+        patch.setattr(cache, "shipped", lambda variant, arch, driver_major: None)
         patch.setattr(cache, "fill_in_parallel", lambda targets, processors: None)
         patch.setattr(cache, "cubin_for", lambda variant, arch: pickle.dumps(variant))
         patch.setattr(device, "_opened", {})
@@ -276,6 +278,10 @@ class Driver:
         before, self._mode = self._mode, mode
         return before
 
+    def _require_relaxed(self, call):
+        relaxed = self._mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.require(relaxed or not self.capturing, f"{call} ended a capture")
+
     def _wait(self, thing):
         if not thing.content.isdisjoint(self.hardware.pending):
             self.hardware.run()
@@ -304,8 +310,7 @@ class Driver:
         event = self._get(event, "event", anywhere=True)
         self.require(not event.captured, "an event of a capture was queried")
         if self.busy:
-            relaxed = self._mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            self.require(relaxed or not self.capturing, "a query ended a capture")
+            self._require_relaxed("a query")
             if not event.content.isdisjoint(self.hardware.pending):
                 raise Refused("NOT_READY")
         self._wait(event)
@@ -313,8 +318,14 @@ class Driver:
     # Modules and launches.
 
     def cuModuleLoadData(self, cubin):
+        self._require_relaxed("a load")
         self.hardware.run()  # Loading waits for running kernels.
-        return cu.CUmodule(self._make("module", self._gpu(), pickle.loads(cubin)))
+        variant = self.real_cubins.get(cubin) or pickle.loads(cubin)
+        return cu.CUmodule(self._make("module", self._gpu(), variant))
+
+    def cuModuleUnload(self, module):
+        self._require_relaxed("an unload")
+        self._destroy("module", module)
 
     def cuModuleGetFunction(self, module, name):
         variant = self._get(module, "module").content
