@@ -9,6 +9,7 @@ TORCH_cu12 := torch==2.13.0+cu126 --extra-index-url https://download.pytorch.org
 TORCH_cu13 := torch==2.13.0
 TORCH := $(TORCH_$(CUDA))
 VLLM := 0.35.0
+ARCHS := 80,86,89,90,100,120
 
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -20,10 +21,19 @@ EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))
 # Only tests that need a GPU use these.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nccl4py $(CUDA:cu%=cupy-cuda%x))
 
-.PHONY: run test test-slow test-vllm lint
+.PHONY: run dist test test-slow test-vllm lint
 
 run: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/yali bench $(ARGS)
+
+# The kernels go into an unpacked sdist, so that they match the wheel's source and stay out of ours.
+dist: $(VENV)/dist-$(EXTRAS)
+	rm -rf build/dist
+	$(BIN)/python -m build --sdist --outdir build/dist
+	tar -xzf build/dist/*.tar.gz -C build/dist --strip-components 1
+	PYTHONPATH=build/dist/src $(BIN)/python scripts/ship_kernels.py --arch "$(ARCHS)" $(ARGS)
+	$(BIN)/python -m build --wheel --outdir dist build/dist
+	mv build/dist/*.tar.gz dist
 
 test: $(VENV)/dev-$(EXTRAS)
 	$(BIN)/pytest -q -n 2 -m "not slow and not gpu"
@@ -49,6 +59,10 @@ $(BIN)/pip:
 
 $(VENV)/installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS)]"
+	touch $@
+
+$(VENV)/dist-$(EXTRAS): $(VENV)/installed-$(EXTRAS)
+	$(BIN)/python -m pip install --quiet build
 	touch $@
 
 $(VENV)/dev-$(EXTRAS): pyproject.toml | $(BIN)/pip

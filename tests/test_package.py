@@ -1,4 +1,4 @@
-"""The wheel, built from the sdist, works in a clean environment outside the checkout.
+"""The wheel that `make dist` builds works in a clean environment outside the checkout.
 
 The environment has no extras. Making it needs a package index.
 """
@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -16,16 +17,21 @@ from xml.etree import ElementTree
 import pytest
 
 from support.cli import assert_refused, sweep_rows
+from support.gpu import needs_compiler
 from support.lessons import LESSONS, ordering_lines, without_line
 
 ROOT = Path(__file__).parent.parent
 STRAYS = (".venv/pyvenv.cfg", "trace.svg", "scratch/notes.md", "src/yali_numba/__pycache__/a.pyc")
+SHIPPED = "yali_numba/compile/shipped/"
+# All that two ranks on PCIe load for set-up and a sum of float32.
+KERNELS = [f"{name}-allreduce-float32-sum-2" for name in ("flash-or-stream", "stream", "push")]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_compiler]
 
 
 def call(folder, *words, **variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    left_out = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "MAKEFLAGS"
+    inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     options = {"capture_output": True, "text": True, "timeout": 400}
     return subprocess.run(words, cwd=folder, env=inherited | variables, check=False, **options)
 
@@ -36,7 +42,7 @@ def output(done):
 
 
 def files_under(folder):
-    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    paths = (path for path in folder.rglob("*") if not {"__pycache__", "shipped"} & {*path.parts})
     return {path.relative_to(folder.parent).as_posix() for path in paths if path.is_file()}
 
 
@@ -47,13 +53,17 @@ def dist(tmp_path_factory):
 
     def left_out(folder, names):
         environments = [name for name in names if os.path.exists(f"{folder}/{name}/pyvenv.cfg")]
-        return [".git", ".mypy_cache", "dist", *environments]
+        return [".git", ".mypy_cache", "build", "dist", "shipped", *environments]
 
     shutil.copytree(ROOT, copy, ignore=left_out)
     for stray in STRAYS:
         (copy / stray).parent.mkdir(exist_ok=True)
         (copy / stray).touch()
-    output(call(copy, sys.executable, "-m", "build"))
+    # With this environment's programs, and without installing into it.
+    words = [f"BIN={Path(sys.executable).parent}", "EXTRAS=none", "--old-file=.venv/dist-none"]
+    words += ["ARCHS=90", "ARGS=" + " ".join(f"--only {name}" for name in KERNELS)]
+    output(call(copy, "make", "dist", *words, YALI_CACHE_DIR=str(copy.parent / "cache")))
+    assert not (copy / "src" / SHIPPED).exists()
     return copy / "dist"
 
 
@@ -62,24 +72,61 @@ def installed(dist, tmp_path_factory):
     """Runs a program of the clean environment."""
     home = tmp_path_factory.mktemp("user")
     programs = home / "venv" / "bin"
-    output(call(home, sys.executable, "-m", "venv", programs.parent))
-    output(call(home, programs / "pip", "install", *dist.glob("*.whl")))
+    output(call(home, sys.executable, "-m", "venv", "--without-pip", programs.parent))
+    pip = sys.executable, "-m", "pip", "--python", programs / "python"
+    output(call(home, *pip, "install", "--no-compile", *dist.glob("*.whl")))
     return lambda program, *words, **variables: call(home, programs / program, *words, **variables)
 
 
 def test_the_sdist_holds_the_project_and_no_litter(dist):
     with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    assert names >= {"LICENSE", "Makefile", "README.md"}
+    assert names >= {"LICENSE", "Makefile", "README.md", "scripts/ship_kernels.py"}
     assert names >= files_under(ROOT / "docs") | files_under(ROOT / "tests")
-    assert not names & set(STRAYS)
+    assert not names & set(STRAYS) and not any(SHIPPED in name for name in names)
 
 
-def test_the_wheel_holds_the_whole_package_and_nothing_else(dist):
+def test_the_wheel_holds_the_whole_package_its_kernels_and_nothing_else(dist):
     with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert names == files_under(ROOT / "src" / "yali_numba")
+    kernels = {name for name in names if name.startswith(SHIPPED)}
+    assert len(kernels) == len(KERNELS)
+    assert names - kernels == files_under(ROOT / "src" / "yali_numba")
     assert names >= {"yali_numba/py.typed", "yali_numba/dispatch/tables/nvlink.toml"}
+
+
+def test_set_up_and_a_first_call_load_no_compiler(installed, tmp_path):
+    source = f"""
+import site, sys
+sys.path.append({str(ROOT / "tests")!r})
+site.addsitedir({sysconfig.get_path("purelib")!r})  # It has the compiler too.
+import numpy as np
+import yali_numba as yali
+from yali_numba.compile import cache
+from support.timed_standin import timed_stand_in
+
+def noted(variant, *rest):
+    cubin = real["shipped"](variant, *rest)
+    assert cubin.startswith(b"\\x7fELF") and variant.entry_name.encode() in cubin
+    driver.real_cubins[cubin] = variant
+    return cubin
+
+real = dict(vars(cache))
+with timed_stand_in(2, links=dict(pcie=[(0, 1)])) as driver:
+    vars(cache).update(real, shipped=noted)  # The stand-in has replaced the cache.
+    with yali.Comm([0, 1]) as comm:
+        arrays = [driver.array(gpu, np.full(4, gpu + 1, np.float32)) for gpu in (0, 1)]
+        comm.allreduce(arrays)
+        comm.sync()
+        assert arrays[0].values.tolist() == [3] * 4
+assert yali.__file__.startswith(sys.prefix)
+assert not {{"numba", "llvmlite", "yali_numba.compile.compiler"}} & set(sys.modules)
+libraries = open("/proc/self/maps").read()
+assert "libnvvm" not in libraries and "libnvJitLink" not in libraries
+print(*driver.real_cubins.values())
+"""
+    loaded = output(installed("python", "-c", source, YALI_CACHE_DIR=str(tmp_path / "cache")))
+    assert loaded.split() == KERNELS and not (tmp_path / "cache").exists()
 
 
 def test_the_first_example_of_the_api_needs_no_extra(installed):
