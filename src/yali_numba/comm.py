@@ -67,8 +67,8 @@ class Comm:
     ) -> Self:
         """Collective: drive this process's rank of an mpi4py communicator.
 
-        `device` defaults to the GPU that this thread has chosen, or else to the one at the rank's
-        place on its machine.
+        `device` defaults to the GPU that this thread has chosen, or else to the one whose index is
+        the rank's among those of its machine.
         """
         return cls._join(MpiCarrier(mpi_comm), device, Options(timeout, transport, tuning, seed))
 

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import yali_numba as yali
 from yali_numba.cli import app
+from yali_numba.collectives import Message
 from yali_numba.compile import cache, compiler
 from yali_numba.engine.internals import Internals
-from yali_numba.protocol.collectives import Message
 from yali_numba.protocol.dtypes import as_dtype
 
 from support.gpu import needs_compiler

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Option
 
+from ..collectives import COLLECTIVES, Message
 from ..compile import cache
 from ..errors import YaliError
-from ..protocol.collectives import COLLECTIVES, Message
+from ..kernels import KERNELS, LOCAL_NORM, variants_for
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
-from ..protocol.kernels import KERNELS, LOCAL_NORM, variants_for
 from ..protocol.layout import MAX_RANKS
 from ..protocol.variant import Variant
 from .options import choice_option
@@ -128,5 +128,5 @@ def _variants(
         for name, op in product(able, ops):
             if COLLECTIVES[name].takes(dtype, op):
                 yield from variants_for(Message(name, dtype, 0, world), op)
-                if COLLECTIVES[name].normalises:  # It follows NCCL's sum, and `warmup` loads it.
+                if COLLECTIVES[name].epilogues:  # It follows NCCL's sum, and `warmup` loads it.
                     yield KERNELS[LOCAL_NORM].variant(name, dtype, op, 1)

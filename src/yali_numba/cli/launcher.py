@@ -108,8 +108,8 @@ def open_job(ranks: int | None = None, device: str | None = None) -> Iterator[Jo
         hosts = carrier.allgather(host_identity().encode(), DEFAULT_TIMEOUT)
         gpus, why_none = count_gpus()
         if chosen is None:
-            place = hosts[: carrier.rank].count(hosts[carrier.rank])
-            chosen = default_device(place) if gpus else CPU
+            local_rank = hosts[: carrier.rank].count(hosts[carrier.rank])
+            chosen = default_device(local_rank) if gpus else CPU
             note = "" if gpus else f" ({why_none})"
         else:
             note = ""

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import YaliError
-from ..protocol.kernels import KERNELS
+from ..kernels import KERNELS
 from ..protocol.variant import Variant
 from ..util.signals import interrupts_put_off
 from . import numba_settings

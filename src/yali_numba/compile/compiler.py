@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -14,14 +14,10 @@ import numpy as np
 from ..errors import YaliError
 from ..kernels import KERNELS, device_code
 from ..protocol.variant import Variant
+from .linker import Binary, link
 
 _MISSING_LIBRARY = ("DynamicLibNotFoundError", "NvvmSupportError", "FunctionNotFoundError")
 _lock = threading.Lock()
-
-
-class Binary(NamedTuple):
-    cubin: bytes
-    log: str  # the assembler's report of registers and stack
 
 
 @contextmanager
@@ -66,31 +62,7 @@ def compile_ptx(variant: Variant, arch: int) -> str:
 
 
 def assemble(text: str, variant: Variant, arch: int) -> Binary:
-    """Assemble here, because the driver may be older than the PTX that NVVM writes."""
-    from cuda.bindings import nvjitlink
-
-    limit = KERNELS[variant.kernel].registers(variant.world)
-    options = [f"-arch=sm_{arch}", f"-maxrregcount={limit}", "-Xptxas=-v", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        source = text.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), variant.kernel)
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        cause = " ".join(log.decode(errors="replace").strip("\0").split())
-        # PTX that is too new means that NVVM came from some other toolkit.
-        if "Unsupported .version" in cause:
-            raise ImportError("NVVM is newer than nvJitLink") from error
-        raise YaliError(f"cannot assemble {variant} for sm_{arch}: {cause}") from error
-    finally:
-        nvjitlink.destroy(linker)
-    return Binary(bytes(cubin), log.decode(errors="replace"))
+    return link(text, str(variant), arch, KERNELS[variant.kernel].registers(variant.world))
 
 
 def build(variant: Variant, arch: int) -> bytes:

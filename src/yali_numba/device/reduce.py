@@ -85,8 +85,8 @@ def reduce_vectors(variant: Variant, offset: int, end: int, stride: int, evict_f
 def first_element(variant: Variant) -> int:
     """A warp covers the bytes that it would with vectors. Warps drift apart, and if two shared a
     line, each would fetch it from memory."""
-    place = ptx.reread_thread() & (WARP - 1)
-    return (ptx.reread_thread() - place) * VECTOR + place * variant.itemsize
+    in_warp = ptx.reread_thread() & (WARP - 1)
+    return (ptx.reread_thread() - in_warp) * VECTOR + in_warp * variant.itemsize
 
 
 @device

@@ -81,13 +81,16 @@ class EmulatorRuntime:
         regions = self._region(buffers[0]), self._region(buffers[1])
         if private or PRIVATE in regions or not launch.kernel.direct:
             launch, regions = launch.fallback or launch, (PRIVATE, PRIVATE)
-        place, variant = self._group.places[index], replace(launch.variant, threads=THREADS)
+        local_rank, variant = (
+            self._group.local_ranks[index],
+            replace(launch.variant, threads=THREADS),
+        )
         arrays = zip(launch.message.spec.arrays, buffers, strict=True)
         call = launch.call(
             self.most_blocks,
             THREADS,
             label=next(self._labels),
-            rank=place,
+            rank=local_rank,
             workspaces=self.workspaces.address,
             state=self.states[index].address,
             board=self.board.pages.address,
@@ -99,7 +102,7 @@ class EmulatorRuntime:
         body = partial(self.kernels.load(variant), call)
         shared_bytes = launch.kernel.shared_bytes(variant)
         grid = Grid(body, launch.blocks(THREADS), THREADS, shared_bytes, call.timeout_ns, buffers)
-        self.scheduler.enqueue(place, grid._replace(stream=stream))
+        self.scheduler.enqueue(local_rank, grid._replace(stream=stream))
 
     def _region(self, buffer: Buffer) -> int:
         if is_local(self._group) and self.transport == "peer":
@@ -112,7 +115,10 @@ class EmulatorRuntime:
         """All ranks' arrays lie side by side in one mapping, which each array keeps alive."""
         group, stride = self._group, round_up(max(1, math.prod(shape) * dtype.itemsize), LINE)
         pages = share_pages(group, "array", group.world_size * stride)
-        arrays = [host_array(pages.view[place * stride :], shape, dtype) for place in group.places]
+        arrays = [
+            host_array(pages.view[local_rank * stride :], shape, dtype)
+            for local_rank in group.local_ranks
+        ]
         if self.transport == "host" or is_local(group):
             return arrays, self.expose((), undo)
         addresses = [pages.address + rank * stride for rank in range(group.world_size)]

@@ -72,16 +72,16 @@ def check_devices(devices: Any) -> list[Any]:
     return given
 
 
-def default_device(place: int) -> int:
-    """The GPU that the caller has chosen, or else the one at this rank's place on its machine."""
+def default_device(local_rank: int) -> int:
+    """The GPU that the caller has chosen, or else the one whose index is the local rank."""
     with needing_cuda_packages():
         from ..gpu.device import current_gpu
         from ..gpu.driver import device_count
     count, current = device_count(), current_gpu()
-    # In a subgroup, the launcher knows the place better than the group does.
+    # In a subgroup, the launcher knows the local rank better than the group does.
     told = [os.environ.get(name, "") for name in _PLACE_VARIABLES]
-    place = next((int(value) for value in told if value.isdecimal()), place)
-    return place % count if current is None else current
+    local_rank = next((int(value) for value in told if value.isdecimal()), local_rank)
+    return local_rank % count if current is None else current
 
 
 def _warn_of_crowding(group: Group, runtime: Any) -> None:
@@ -124,7 +124,7 @@ class Resources(NamedTuple):
             # Last: the calls that we wait for may yet be waiting for a rank that dies.
             steps.callback(self.lifelines.close)
             steps.callback(self.group.close)
-            steps.callback(self.runtime.board.leave, self.group.places)
+            steps.callback(self.runtime.board.leave, self.group.local_ranks)
             steps.callback(self.runtime.close)
             self.nccl.close()  # First: the runtime would wait for NCCL without a deadline.
 
@@ -141,8 +141,8 @@ def start(members: Membership, given: Sequence[Any], options: Options) -> Resour
         try:
             # Places start anew in each subgroup, which would put them all on the first GPUs.
             global_rank = getattr(members.carrier, "global_rank", None)
-            place = group.places[0] if global_rank is None else global_rank
-            devices = [default_device(place) if d is None else parse_device(d) for d in given]
+            local_rank = group.local_ranks[0] if global_rank is None else global_rank
+            devices = [default_device(local_rank) if d is None else parse_device(d) for d in given]
             runtime, chooser = _start(group, devices, options, undo)
             if given[0] is None:
                 _warn_of_crowding(group, runtime)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compile import cache
 from ..errors import YaliError
-from ..protocol.kernels import KERNELS
+from ..kernels import KERNELS
 from ..protocol.variant import Variant
 from ..util.log import logger
 from .blocks import resident_blocks

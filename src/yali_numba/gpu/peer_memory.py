@@ -92,7 +92,7 @@ def allocate(
             return arrays, [0] * group.world_size if shares else None
         base = _map_everyones(group, gpus[0], handles[0], nbytes, undo)
         addresses = [base + rank * nbytes for rank in range(group.world_size)]
-        addresses[group.places[0]] = arrays[0].__cuda_array_interface__["data"][0]
+        addresses[group.local_ranks[0]] = arrays[0].__cuda_array_interface__["data"][0]
         return arrays, learn_shifts(group, addresses)
     except BaseException:
         arrays.clear()  # Out of memory is when the caller most needs it back.
@@ -187,16 +187,20 @@ def _map_everyones(group: Group, gpu: Gpu, ours: Any, nbytes: int, undo: ExitSta
 
     def import_all() -> int:
         handles = [ours] * group.world_size
-        for place, descriptor in theirs.items():
+        for local_rank, descriptor in theirs.items():
             with gpu.current():
                 imported = cu.cuMemImportFromShareableHandle(descriptor, _descriptor_type())
-            handles[place] = checked(imported, f"importing memory of rank {group.members[place]}")
-            undo.callback(in_context, gpu, cu.cuMemRelease, handles[place])
+            handles[local_rank] = checked(
+                imported, f"importing memory of rank {group.members[local_rank]}"
+            )
+            undo.callback(in_context, gpu, cu.cuMemRelease, handles[local_rank])
         return _map(handles, nbytes, [gpu], undo)
 
     with ExitStack() as descriptors:
         notes = group.exchange("handles", [Note(None, (together(group, "export", export),))])
-        theirs = {r: note.descriptors[0] for r, note in enumerate(notes) if r not in group.places}
+        theirs = {
+            r: note.descriptors[0] for r, note in enumerate(notes) if r not in group.local_ranks
+        }
         for received in theirs.values():
             descriptors.callback(os.close, received)
         return together(group, "import", import_all)

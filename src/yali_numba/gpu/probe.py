@@ -39,8 +39,8 @@ def probe(
     `arrays` has each driven rank's GPU, shared array and stream.
     """
     pattern = np.arange(1, arrays[0][1].count + 1, dtype=DTYPE.numpy)
-    for place, (gpu, buffer, stream) in zip(group.places, arrays, strict=True):
-        memory.upload(gpu, buffer.address, (pattern * 2**place).tobytes(), stream)
+    for local_rank, (gpu, buffer, stream) in zip(group.local_ranks, arrays, strict=True):
+        memory.upload(gpu, buffer.address, (pattern * 2**local_rank).tobytes(), stream)
     wanted = (pattern * (2**group.world_size - 1)).tobytes()
     # The call's short timeout must not count a peer's compiling.
     barrier(group, "probe")

@@ -80,7 +80,7 @@ class GpuRuntime:
                 raise YaliError(f'{error}; use transport="auto" or "host"') from None
             self.why_not_peer = str(error)
             self._start("host", timeout)
-            if claimed and 0 in self._group.places:
+            if claimed and 0 in self._group.local_ranks:
                 logger.warning('%s; using the slower transport "host"', self.why_not_peer)
         else:
             if compared:
@@ -152,18 +152,18 @@ class GpuRuntime:
         for index, order in enumerate(self.queues.orders):
             memory.zero(order.gpu, self.states[index], STATE_BYTES, order.private)
             if self.transport == "peer":
-                ours = self._workspaces[index] + self._group.places[index] * WORKSPACE_BYTES
+                ours = self._workspaces[index] + self._group.local_ranks[index] * WORKSPACE_BYTES
                 memory.zero(order.gpu, ours, RINGS, order.private)
 
     def _probe(self) -> None:
         buffers, streams, call = self._trial(probe.probe_launch(self._group.world_size))
-        places = list(zip(self.gpus, buffers, streams, strict=True))
+        arrays = list(zip(self.gpus, buffers, streams, strict=True))
 
         def call_and_wait() -> None:
             call()
             self.sync()
 
-        probe.probe(self._group, self.board, places, call_and_wait)
+        probe.probe(self._group, self.board, arrays, call_and_wait)
         self._free(ExitStack())
 
     def _trial(self, launch: Launch) -> tuple[list[Buffer], list[int], Callable[[], None]]:
@@ -205,7 +205,7 @@ class GpuRuntime:
                 one.call(
                     self.most_blocks,
                     one.variant.threads,
-                    rank=place,
+                    rank=local_rank,
                     workspaces=self._workspaces[index],
                     state=self.states[index],
                     board=self._boards[index],
@@ -213,7 +213,7 @@ class GpuRuntime:
                     send_region=region,
                     recv_region=region,
                 )
-                for index, place in enumerate(self._group.places)
+                for index, local_rank in enumerate(self._group.local_ranks)
             ]
 
         packed = PackedLaunch(launch, self.gpus, calls_for, region_of, self.board)

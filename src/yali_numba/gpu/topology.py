@@ -21,7 +21,7 @@ class Topology(NamedTuple):
 
     uuids: list[str]  # by rank: a GPU's index differs between processes
     capacities: list[Capacity]
-    # For each two places on different GPUs: whether NVLink joins them, or None if that is unknown.
+    # For local ranks on two different GPUs: whether NVLink joins them, or None if that is unknown.
     nvlinks: dict[tuple[int, int], bool | None]
 
     @property
@@ -68,8 +68,8 @@ class Topology(NamedTuple):
             return "none: the ranks are on one GPU"
         words = {True: "NVLink", False: "PCIe", None: "unknown to NVML"}
         pairs: dict[str, list[str]] = {}
-        for (place, other), linked in self.nvlinks.items():
-            pairs.setdefault(words[linked], []).append(f"{members[place]}-{members[other]}")
+        for (local_rank, other), linked in self.nvlinks.items():
+            pairs.setdefault(words[linked], []).append(f"{members[local_rank]}-{members[other]}")
         if len(pairs) == 1:
             return f"{next(iter(pairs))} between every pair of GPUs"
         return "; ".join(f"{word} between ranks {' '.join(pairs[word])}" for word in pairs)

@@ -19,13 +19,13 @@ class Note(NamedTuple):
 
 
 class Group(ABC):
-    """Ranks go by their numbers in the user's whole group. A place is an index into `members`."""
+    """Ranks go by their numbers in the user's whole group. A local rank indexes `members`."""
 
     def __init__(self, members: Iterable[int], ranks: Iterable[int]) -> None:
         self.members = tuple(members)
         self.world_size = len(self.members)
         self.ranks = tuple(ranks)  # those that this process drives
-        self.places = tuple(map(self.members.index, self.ranks))
+        self.local_ranks = tuple(map(self.members.index, self.ranks))
         self.broken = False  # an exchange has failed, so the ranks are out of step for good
         self.departed: int | None = None  # a rank that an exchange has found gone
         # Asked while an exchange waits. An error ends the wait.

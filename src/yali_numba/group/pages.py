@@ -58,7 +58,7 @@ def share_pages(group: Group, step: str, nbytes: int) -> Pages:
         return Pages(nbytes)
 
     def create() -> tuple[int, ...]:
-        if group.places != (0,):
+        if group.local_ranks != (0,):
             return ()
         descriptor = create_memfd("yali")
         undo.callback(os.close, descriptor)

@@ -79,7 +79,7 @@ class SocketGroup(Group):
         deadline = time.monotonic() + timeout
         with ExitStack() as undo:
             undo.callback(self.close)
-            for peer in self.members[: self.places[0]]:
+            for peer in self.members[: self.local_ranks[0]]:
                 self._connect(peer, names[peer])
             while missing := set(names) - {rank} - self._links.keys():
                 if not readable([listener], deadline - time.monotonic()):
@@ -94,7 +94,7 @@ class SocketGroup(Group):
             link.settimeout(min(self._timeout, _LONGEST_WAIT))
             link.connect(f"\0{name}")
             link.settimeout(None)
-            link.send(bytes(self.places))
+            link.send(bytes(self.local_ranks))
         except OSError as error:
             raise CommTimeout(
                 f"rank {peer} left before set-up had finished", ranks=[peer]

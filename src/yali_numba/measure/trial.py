@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,8 +65,8 @@ class Trial:
         # A collective's method takes the arrays that it reads, and then recv.
         in_order = sorted(self._counts, key=lambda array: array.written)
         given = {str(array): self.arrays[array.name] for array in in_order}
-        options = {name: getattr(case, name) for name in ("op", "root") if name in spec.parameters}
-        options |= {"stream": [endpoint.stream for endpoint in endpoints], "plan": plan}
+        options: dict[str, Any] = {"stream": [each.stream for each in endpoints], "plan": plan}
+        options |= {name: getattr(case, name) for name in ("op", "root") if name in spec.parameters}
         self.call: Action = partial(getattr(testbed.comm, spec.name), *given.values(), **options)
         self._inputs: list[dict[str, Block]] = []
 

@@ -22,7 +22,7 @@ class NcclRoute:
     def __init__(self, members: Membership, routes: Routes, runtime: Runtime) -> None:
         self._members, self._routes, self._runtime = members, routes, runtime
         self._lifelines = members.lifelines or Lifelines()
-        self._place = members.group.places[0]
+        self._local_rank = members.group.local_ranks[0]
         self._whole = Team("whole", members.everyone.members)
         self._library: Library | None = None
         self._lock = threading.RLock()  # Another thread's call must not come between two stages.
@@ -30,7 +30,7 @@ class NcclRoute:
     @property
     def _rail(self) -> Team:
         """This rank and its counterparts on the other machines."""
-        return Team("rail", tuple(host[self._place] for host in self._members.hosts))
+        return Team("rail", tuple(host[self._local_rank] for host in self._members.hosts))
 
     def connect(self) -> Library:
         """Collective, the first time."""
@@ -97,7 +97,7 @@ class NcclRoute:
         recv = replace(recv, current_stream=lambda _: send.current_stream(send))
         body = self._routes.staged_bytes(send.nbytes)
         size = body // self._routes.per_host
-        share = _part(recv, self._place * size, size)
+        share = _part(recv, self._local_rank * size, size)
         scatter((_part(send, 0, body), share), stream)
         try:
             between((share, share), stream)

@@ -21,9 +21,9 @@ Shifts = list[int] | None
 
 def learn_shifts(group: Group, addresses: Sequence[int]) -> list[int]:
     """Collective, between processes: given where we find each rank's array, the shifts of ours."""
-    (place,) = group.places
+    (local_rank,) = group.local_ranks
     everyone = gather(group, "addresses", [list(addresses)])
-    return [theirs[place] - addresses[place] for theirs in everyone]
+    return [theirs[local_rank] - addresses[local_rank] for theirs in everyone]
 
 
 def shifts_row(row: int, shifts: Sequence[int]) -> tuple[int, bytes]:

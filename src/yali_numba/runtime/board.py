@@ -24,7 +24,7 @@ class Board:
         self.pages = share_pages(group, "board", layout.BOARD_BYTES)
         self.words = self.pages.view.cast("q")
         self.timeout = timeout
-        self._members, self._places = group.members, group.places
+        self._members, self._local_ranks = group.members, group.local_ranks
         self._reports_may_be_late = not (synchronous and is_local(group))
         self._cause: YaliError | None = None  # of a failure that only this host knows of
         self._raised: YaliError | None = None
@@ -42,12 +42,14 @@ class Board:
     @property
     def unseen_failure(self) -> YaliError | None:
         """A failure that `check` has not raised, and that was not our own `abort`."""
-        ours = self._cause is None and self.words[layout.ABORTED // layout.WORD + self._places[0]]
+        ours = (
+            self._cause is None and self.words[layout.ABORTED // layout.WORD + self._local_ranks[0]]
+        )
         return None if self._raised or ours or self._has_left else self.failure()
 
     def release(self) -> None:
         """Let go of the shared pages, once no kernel uses them. A late abort() is then harmless."""
-        ours = [self._members[place] for place in self._places]
+        ours = [self._members[local_rank] for local_rank in self._local_ranks]
         reports = product(ours, self._members, (layout.WAITED, layout.DISAGREED))
         overlapped = set(ours).intersection(self._flagged(layout.OVERLAPPED))
         self.failed_here = bool(overlapped) or any(starmap(self._report, reports))
@@ -57,16 +59,16 @@ class Board:
     def abort(self) -> None:
         """End every rank's waits. An earlier failure stays the reported one."""
         if not self.alarmed:
-            for place in self._places:
-                self.words[layout.ABORTED // layout.WORD + place] = 1
+            for local_rank in self._local_ranks:
+                self.words[layout.ABORTED // layout.WORD + local_rank] = 1
             self.words[layout.ALARM // layout.WORD] = 1
 
-    def leave(self, places: Iterable[int]) -> None:
+    def leave(self, local_ranks: Iterable[int]) -> None:
         """Once these ranks' calls are done: fail any later call of their peers at once."""
         if not self.alarmed:  # An earlier failure stays the reported one.
             self._has_left = True
-            for place in places:
-                self.words[layout.LEFT // layout.WORD + place] = 1
+            for local_rank in local_ranks:
+                self.words[layout.LEFT // layout.WORD + local_rank] = 1
 
     def fail(self, cause: YaliError) -> None:
         """Abort for a reason that the host has found, which `check` then gives."""
@@ -134,7 +136,9 @@ class Board:
 
     def _flagged(self, flags: int) -> list[int]:
         first = flags // layout.WORD
-        return [rank for place, rank in enumerate(self._members) if self.words[first + place]]
+        return [
+            rank for local_rank, rank in enumerate(self._members) if self.words[first + local_rank]
+        ]
 
     def _report(self, rank: int, peer: int, field: int) -> int:
         index = self._members.index(rank) * layout.MAX_RANKS + self._members.index(peer)

@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 from yali_numba.compile import cache
 from yali_numba.gpu import device, modules, peer_memory
 from yali_numba.group.pages import create_memfd
-from yali_numba.protocol.kernels import KERNELS
+from yali_numba.kernels import KERNELS
 
 from .hardware import Kernel, Mapping
 
