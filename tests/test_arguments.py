@@ -291,3 +291,40 @@ def test_an_array_that_only_speaks_dlpack(device):
 def test_bad_option_is_refused(devices, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         yali.Comm(devices, **options)
+
+
+# What each op makes of [6, 5] and [3, 9], by the name of its constant.
+RESULTS = {"SUM": [9, 14], "MIN": [3, 5], "MAX": [6, 9], "BAND": [2, 1], "BOR": [7, 13]}
+RESULTS |= {"BXOR": [5, 12]}
+
+
+@pytest.mark.parametrize("form", [lambda op: op, torch.distributed.ReduceOp], ids=["type", "op"])
+def test_op_may_be_a_constant_of_torch(form):
+    ops = torch.distributed.ReduceOp
+    sends, recvs = list(torch.tensor([[6, 5], [3, 9]])), list(torch.zeros(2, 2, dtype=torch.int64))
+    with yali.Comm(["cpu"] * 2) as comm:
+        comm.warmup("int64", form(ops.MAX))
+        for name, wanted in (RESULTS | {"PRODUCT": [18, 45], "AVG": [4, 7]}).items():
+            op = form(getattr(ops, name))
+            assert comm.allreduce(sends, recvs, op=op)[1].tolist() == wanted
+            parts = comm.reduce_scatter(sends, [-recv[:1] for recv in recvs], op=op)
+            assert torch.cat(parts).tolist() == wanted
+        with pytest.raises(TypeError, match=r"unknown op .*'sum'"):
+            comm.allreduce(sends, op=ops.PREMUL_SUM)
+
+
+@pytest.mark.skipif(not find_spec("mpi4py"), reason="needs mpi4py")
+def test_op_may_be_a_constant_of_mpi4py():
+    run_python(f"""
+        import mpi4py, numpy as np, pytest, sys, yali_numba as yali
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+
+        with yali.Comm(["cpu"] * 2) as comm:
+            for name, wanted in {RESULTS | {"PROD": [18, 45]}}.items():
+                arrays = [np.array([6, 5]), np.array([3, 9])]
+                assert comm.allreduce(arrays, op=getattr(MPI, name))[1].tolist() == wanted
+            for other in MPI.MAXLOC, MPI.LAND, MPI.OP_NULL, MPI.INT:
+                pytest.raises(TypeError, comm.allreduce, arrays, op=other).match("unknown op")
+        assert "torch" not in sys.modules
+    """)

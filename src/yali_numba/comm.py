@@ -114,14 +114,14 @@ class Comm:
         send: Any,
         recv: Any = None,
         *,
-        op: str = "sum",
+        op: Any = "sum",
         stream: Any = None,
         plan: Plan | None = None,
     ) -> Any:
         """Reduce all ranks' `send` into every rank's `recv`, or in place. Returns that array."""
         if recv is None:
             recv = send
-        self._call("allreduce", (send, recv), op, 0, stream, plan)
+        self._call("allreduce", (send, recv), check_op(op), 0, stream, plan)
         return recv
 
     def allreduce_rmsnorm(
@@ -165,10 +165,10 @@ class Comm:
         self._call(RMSNORM.name, arrays, "sum", 0, stream, plan, RMSNORM.scalars(eps, weight_bias))
 
     def reduce_scatter(
-        self, send: Any, recv: Any, *, op: str = "sum", stream: Any = None, plan: Plan | None = None
+        self, send: Any, recv: Any, *, op: Any = "sum", stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Reduce all ranks' `send`, and give rank r part r of it in `recv`. Returns `recv`."""
-        self._call("reduce_scatter", (send, recv), op, 0, stream, plan)
+        self._call("reduce_scatter", (send, recv), check_op(op), 0, stream, plan)
         return recv
 
     def allgather(
@@ -239,10 +239,10 @@ class Comm:
         self, dtypes: Any = ("float32",), ops: Any = ("sum",), *, collectives: Any = ("allreduce",)
     ) -> None:
         """Compile and load every kernel for these dtypes and ops, so that no later call must."""
-        ops, specs = _listed(ops), [collective_named(name) for name in _listed(collectives)]
-        for op in ops:
-            check_op(op)
-        self._engine.warmup(specs, [as_dtype(dtype) for dtype in _listed(dtypes)], ops)
+        specs = [collective_named(name) for name in _listed(collectives)]
+        self._engine.warmup(
+            specs, [*map(as_dtype, _listed(dtypes))], [*map(check_op, _listed(ops))]
+        )
 
     def sync(self) -> None:
         """Wait for the calls made so far, and raise any failure."""

@@ -14,7 +14,6 @@ from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan
 from ..dispatch.routes import Routes
 from ..nccl.route import NcclRoute
-from ..protocol.dtypes import check_op
 from ..protocol.layout import SETTINGS
 from ..runtime.base import Runtime
 from ..runtime.launch import Launch, Launcher, Scalars
@@ -164,8 +163,6 @@ class Calls:
         return False
 
     def launch_for(self, message: Message, op: Any, root: Any, plan: Any) -> Launch:
-        if "op" in message.spec.parameters:
-            check_op(op)
         if not 0 <= root < self.world:
             raise ValueError(f"root is {root}, but the ranks are 0 to {self.world - 1}")
         if plan is not None and not isinstance(plan, Plan):

@@ -1,5 +1,6 @@
 """The element types and ops, and the spellings that users give them."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,7 +130,14 @@ def check_reducible(dtype: Dtype, op: str | None = None) -> None:
         raise ValueError(f"op {op!r} does not apply to {dtype}; use {', '.join(_OPS_OF[dtype])}")
 
 
-def check_op(op: object) -> None:
-    if not isinstance(op, str) or op not in OPS:
-        kind = ValueError if isinstance(op, str) else TypeError
-        raise kind(f"unknown op {op!r}; use one of {', '.join(map(repr, OPS))}")
+def check_op(spelling: Any) -> str:
+    """Look up a name, or a constant of mpi4py or torch. Whoever has one has imported its module."""
+    if isinstance(spelling, str) and spelling in OPS:
+        return spelling
+    kind = type(spelling)
+    constants = sys.modules["mpi4py.MPI"] if kind.__module__ == "mpi4py.MPI" else kind
+    for op, name in (*((op, op.upper()) for op in OPS), ("prod", "PRODUCT")):
+        if hasattr(constants, name) and spelling == getattr(constants, name):
+            return op
+    error = ValueError if isinstance(spelling, str) else TypeError
+    raise error(f"unknown op {spelling!r}; use one of {', '.join(map(repr, OPS))}")
