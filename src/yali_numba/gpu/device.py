@@ -50,6 +50,11 @@ class Gpu:
         finally:
             cu.cuCtxPopCurrent()
 
+    def call(self, function: Callable[..., Any], *arguments: Any, doing: str = "") -> Any:
+        """Call the driver in this GPU's context. An error says what we were `doing`."""
+        with self.current():
+            return checked(function(*arguments), doing or function.__name__)
+
     def later(self, function: Callable[..., Any], *arguments: Any) -> DriverCall:
         """A call in this GPU's context, for `call_all` to make."""
         return int(self.context), function, arguments
@@ -59,7 +64,7 @@ _opened: dict[int, Gpu] = {}
 
 
 def open_gpu(index: int) -> Gpu:
-    """Always the same object, even for threads that ask at once: what is on a GPU is kept by it."""
+    """One object per GPU, even if threads ask at once, since it is used as a dictionary key."""
     return _opened.get(index) or _opened.setdefault(index, _usable_gpu(index))
 
 

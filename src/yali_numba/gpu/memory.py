@@ -12,10 +12,8 @@ from .driver import checked, cu
 
 def allocate(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
     """Memory for this GPU alone."""
-    with gpu.current():
-        address = int(
-            checked(cu.cuMemAlloc(nbytes), f"allocating {nbytes} bytes on GPU {gpu.index}")
-        )
+    doing = f"allocating {nbytes} bytes on GPU {gpu.index}"
+    address = int(gpu.call(cu.cuMemAlloc, nbytes, doing=doing))
     undo.callback(in_context, gpu, cu.cuMemFree, address)
     return address
 
@@ -23,14 +21,11 @@ def allocate(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
 def map_pages(pages: Pages, gpus: Sequence[Gpu], undo: ExitStack) -> list[int]:
     """Pin host pages, and give each GPU's address for them."""
     flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-    with gpus[0].current():
-        checked(cu.cuMemHostRegister(pages.address, pages.nbytes, flags), "pinning host memory")
+    doing = "pinning host memory"
+    gpus[0].call(cu.cuMemHostRegister, pages.address, pages.nbytes, flags, doing=doing)
+    # The lambda holds `pages`, so that they stay mapped for as long as they are pinned.
     undo.callback(lambda: in_context(gpus[0], cu.cuMemHostUnregister, pages.address))
-    addresses = []
-    for gpu in gpus:
-        with gpu.current():
-            addresses.append(int(checked(cu.cuMemHostGetDevicePointer(pages.address, 0))))
-    return addresses
+    return [int(gpu.call(cu.cuMemHostGetDevicePointer, pages.address, 0)) for gpu in gpus]
 
 
 def zero(gpu: Gpu, address: int, nbytes: int, stream: int) -> None:
@@ -57,19 +52,17 @@ def download(gpu: Gpu, address: int, nbytes: int, stream: int) -> bytes:
 
 def export_allocation(gpu: Gpu, base: int) -> bytes:
     """What another process needs to open a plain allocation, by CUDA's legacy IPC."""
-    with gpu.current():
-        handle = checked(cu.cuIpcGetMemHandle(base), "exporting an array")
+    handle = gpu.call(cu.cuIpcGetMemHandle, base, doing="exporting an array")
     return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
 
 
 def open_allocation(gpu: Gpu, exported: bytes, owner: int, undo: ExitStack) -> int:
-    """Our address for it. The driver counts the opens, so two arrays may come from one."""
+    """Map a peer's allocation here. The driver counts the opens, so it may be opened twice."""
     handle = cu.CUipcMemHandle()
     ctypes.memmove(handle.getPtr(), exported, cu.CU_IPC_HANDLE_SIZE)
-    with gpu.current():
-        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        opened = cu.cuIpcOpenMemHandle(handle, flags.value)
-    base = int(checked(opened, f"opening the array of rank {owner}"))
+    flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+    doing = f"opening the array of rank {owner}"
+    base = int(gpu.call(cu.cuIpcOpenMemHandle, handle, flags, doing=doing))
     undo.callback(in_context, gpu, cu.cuIpcCloseMemHandle, base)
     return base
 

@@ -21,11 +21,12 @@ from .driver import LAUNCH_LOCK, checked, cu
 from .memory import export_allocation, in_context, is_plain_allocation, open_allocation
 
 GRANULE = 2 * MiB
+_AS_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 # The memory of arrays that nobody holds any more. Queued kernels may still use it, and the garbage
 # collector must not wait for them: it may run between two ranks' launches, or in a graph capture.
 _dropped: list[tuple[Sequence[Gpu], ExitStack]] = []
-# Arrays whose memory is in use by address alone, each with a way to ask whether that is over.
+# Arrays whose borrower holds only their address, each with a function that says if it is done.
 _lent: list[tuple[Any, Callable[[], bool]]] = []
 
 
@@ -43,7 +44,7 @@ def collect() -> None:
 
 
 def release(gpus: Sequence[Gpu], undo: ExitStack) -> None:
-    """Unwind once the GPUs are idle. Graph replays use memory on streams that we never saw."""
+    """Close `undo` once the GPUs are idle: a graph may be using the memory on any stream."""
     with LAUNCH_LOCK:
         for gpu in dict.fromkeys(gpus):
             in_context(gpu, cu.cuCtxSynchronize)
@@ -70,7 +71,7 @@ def allocate(
     shares: bool,
     undo: ExitStack,
 ) -> tuple[list[GpuArray], list[int] | None]:
-    """Collective. An array has a mapping of its own, so that it outlives the peers' in `undo`."""
+    """Collective. `undo` unmaps the peers' arrays. Ours stays mapped until it is dropped."""
     exports = shares and not is_local(group)
     nbytes = round_up(max(1, GpuArray(0, shape, dtype, 0).nbytes), GRANULE)
     handles, arrays = [], []
@@ -115,20 +116,15 @@ def expose(group: Group, gpu: Gpu, buffer: Buffer, undo: ExitStack) -> list[int]
 
     def export() -> tuple[str, int]:
         check_shareable(rank, gpu, buffer)
-        with gpu.current():
-            base, _ = checked(cu.cuMemGetAddressRange(buffer.address), "finding an allocation")
+        base, _ = gpu.call(cu.cuMemGetAddressRange, buffer.address, doing="finding an allocation")
         return export_allocation(gpu, int(base)).hex(), buffer.address - int(base)
 
-    def open_one(peer: int, text: str, offset: int) -> int:
-        if peer == rank:
-            return buffer.address
-        return open_allocation(gpu, bytes.fromhex(text), peer, undo) + offset
-
     def open_all() -> list[int]:
-        return [
-            open_one(peer, *exported)
-            for peer, exported in zip(group.members, everyone, strict=True)
-        ]
+        addresses = dict.fromkeys(group.members, buffer.address)
+        for peer, (handle, offset) in zip(group.members, everyone, strict=True):
+            if peer != rank:
+                addresses[peer] = open_allocation(gpu, bytes.fromhex(handle), peer, undo) + offset
+        return list(addresses.values())
 
     everyone = gather(group, "handles", [together(group, "export", export)])
     return learn_shifts(group, together(group, "import", open_all))
@@ -140,19 +136,14 @@ def _location(gpu: Gpu) -> Any:
     return location
 
 
-def _descriptor_type() -> Any:
-    return cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-
-
 def _create(gpu: Gpu, nbytes: int, exportable: bool, undo: ExitStack) -> Any:
     properties = cu.CUmemAllocationProp()
     properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location = _location(gpu)
     if exportable:
-        properties.requestedHandleTypes = _descriptor_type()
-    with gpu.current():
-        created = cu.cuMemCreate(nbytes, properties, 0)
-    handle = checked(created, f"allocating {nbytes} bytes on GPU {gpu.index}")
+        properties.requestedHandleTypes = _AS_DESCRIPTOR
+    doing = f"allocating {nbytes} bytes on GPU {gpu.index}"
+    handle = gpu.call(cu.cuMemCreate, nbytes, properties, 0, doing=doing)
     undo.callback(in_context, gpu, cu.cuMemRelease, handle)
     return handle
 
@@ -178,26 +169,24 @@ def _map(handles: Sequence[Any], nbytes: int, readers: Sequence[Gpu], undo: Exit
 def _map_everyones(group: Group, gpu: Gpu, ours: Any, nbytes: int, undo: ExitStack) -> int:
     """Collective, between processes: swap handles as descriptors, and map them in rank order."""
 
-    def export() -> int:
-        with gpu.current():
-            exported = cu.cuMemExportToShareableHandle(ours, _descriptor_type(), 0)
-        descriptor = int(checked(exported, "exporting GPU memory"))
+    def export_ours() -> int:
+        export = cu.cuMemExportToShareableHandle
+        descriptor = int(gpu.call(export, ours, _AS_DESCRIPTOR, 0, doing="exporting GPU memory"))
         descriptors.callback(os.close, descriptor)
         return descriptor
 
     def import_all() -> int:
         handles = [ours] * group.world_size
         for local_rank, descriptor in theirs.items():
-            with gpu.current():
-                imported = cu.cuMemImportFromShareableHandle(descriptor, _descriptor_type())
-            handles[local_rank] = checked(
-                imported, f"importing memory of rank {group.members[local_rank]}"
+            doing = f"importing memory of rank {group.members[local_rank]}"
+            handles[local_rank] = gpu.call(
+                cu.cuMemImportFromShareableHandle, descriptor, _AS_DESCRIPTOR, doing=doing
             )
             undo.callback(in_context, gpu, cu.cuMemRelease, handles[local_rank])
         return _map(handles, nbytes, [gpu], undo)
 
     with ExitStack() as descriptors:
-        notes = group.exchange("handles", [Note(None, (together(group, "export", export),))])
+        notes = group.exchange("handles", [Note(None, (together(group, "export", export_ours),))])
         theirs = {
             r: note.descriptors[0] for r, note in enumerate(notes) if r not in group.local_ranks
         }

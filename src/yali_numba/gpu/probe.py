@@ -32,7 +32,8 @@ def probe(
     group: Group,
     board: Board,
     arrays: Sequence[tuple[Gpu, Buffer, int]],
-    call_and_wait: Callable[[], None],
+    call: Callable[[], None],
+    wait: Callable[[], None],
 ) -> None:
     """Collective: raise on every rank unless the call is right on all.
 
@@ -46,7 +47,8 @@ def probe(
     barrier(group, "probe")
 
     def try_it() -> None:
-        call_and_wait()
+        call()
+        wait()
         if board.alarmed:
             raise YaliError(f"in a probe, flags between GPUs did not arrive in {PROBE_SECONDS:g} s")
         for rank, (gpu, buffer, stream) in zip(group.ranks, arrays, strict=True):

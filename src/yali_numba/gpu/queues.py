@@ -38,29 +38,32 @@ _GROWTH = 16
 class Queues:
     """The streams and call order of all ranks driven here.
 
-    A call on another stream waits for an event that marks the last call. Recording one after every
-    call costs the host and the GPU time, and most programs keep to one stream. So marking stops
-    after some calls in a row on the same streams. A change of stream after that has to wait for all
-    that the old one holds, and makes the next such row longer.
+    A call on another stream waits for an event that is recorded after the last call, which "marks"
+    it. Marking every call costs the host and the GPU time, and most programs keep to one stream. So
+    marking stops after a row of calls on the same streams. If the stream changes after that, the
+    call must wait for everything on the old stream, and the next row is made longer.
+
+    A "plain" call is one that is not being captured into a graph.
     """
 
     def __init__(self, ranks: Sequence[int], gpus: Sequence[Gpu], undo: ExitStack) -> None:
         self.orders = [CallOrder(gpu, undo) for gpu in gpus]
         self.keeper = Keeper(gpus, undo)
         self.profiler: Profiler | None = None
-        # The last call's: one list while they stay the same. It may hold arrays, so a wait ends it.
+        # The last call's streams: the same list object for as long as they do not change. A stream
+        # may hold an array alive, so `wait` drops the list.
         self.streams: Sequence[Stream] = []
         self._closed = False
         self._ranks = ranks
-        # The last call's, if it was a plain one that the next can simply follow.
+        # Where the last call launched, if the next plain call may reuse that as it is.
         self._placement: Placement | None = None
-        # Its streams' IDs, if it marks every call itself.
+        # The IDs of that placement's streams, if its driver calls include the marking.
         self._identified: list[tuple[Any, int]] | None = None
-        # Otherwise, whether each CallOrder holds its stream as the last call's. A wait clears it.
+        # If not: whether each CallOrder knows the unmarked call's stream. `wait` clears this.
         self._noted = False
         # A `stream` argument that is known to give that placement's handles.
         self._same_streams: list[Any] | int | None = None
-        # The caller's context then, if it used a default stream, which is another in a green one.
+        # The last call's context if it used a default stream, since each context has its own.
         self._context: int | None = None
         self._row_handles: list[int] = []  # those of the last plain call
         self._row_length = self._marks_left = MARKED_CALLS
@@ -182,7 +185,7 @@ class Queues:
                 call_all(back)
 
     def _bridges(self, handles: Sequence[int]) -> tuple[list[DriverCall], list[DriverCall]]:
-        """Where the caller means a green context's default stream, and we use the primary one's."""
+        """Waits, before and after a call, between a green context's default stream and ours."""
         into_primary, back = [], []
         for order, handle in zip(self.orders, handles, strict=True):
             if green := green_context_meant(order.gpu, handle):

@@ -103,7 +103,7 @@ class GpuRuntime:
         self._start("host" if self.why_not_peer else "peer", timeout)
 
     def _time_and_stop(self) -> float:
-        """A timed call may fail, which would leave its board and workspace of no more use."""
+        """Time this transport, then free it: after a failed call, its board could not be reused."""
         try:
             launch = transport_timing.timed_launch(
                 self._group.world_size, min(self.most_blocks.values())
@@ -136,9 +136,8 @@ class GpuRuntime:
             )
         else:
             enable_peer_access(gpus)
-            self._workspaces = [peer_memory.workspaces(group, gpus, WORKSPACE_BYTES, undo)] * len(
-                gpus
-            )
+            base = peer_memory.workspaces(group, gpus, WORKSPACE_BYTES, undo)
+            self._workspaces = [base] * len(gpus)
         # A barrier, so that no peer writes a flag before its owner has zeroed it.
         together(group, "zeroed", self._zero)
 
@@ -158,12 +157,7 @@ class GpuRuntime:
     def _probe(self) -> None:
         buffers, streams, call = self._trial(probe.probe_launch(self._group.world_size))
         arrays = list(zip(self.gpus, buffers, streams, strict=True))
-
-        def call_and_wait() -> None:
-            call()
-            self.sync()
-
-        probe.probe(self._group, self.board, arrays, call_and_wait)
+        probe.probe(self._group, self.board, arrays, call, self.sync)
         self._free(ExitStack())
 
     def _trial(self, launch: Launch) -> tuple[list[Buffer], list[int], Callable[[], None]]:
@@ -282,7 +276,7 @@ class GpuRuntime:
                 self._free(self._undo)
 
     def _free(self, undo: ExitStack) -> None:
-        """Unshare every array, and unwind."""
+        """Once the GPUs are idle, unshare every array and release what `undo` holds."""
         undo.callback(self.regions.close)
         self.release(undo)
         self.collect()

@@ -63,7 +63,7 @@ def is_legacy(handle: int) -> bool:
 
 
 def is_default(handle: int) -> bool:
-    """Whether this is a legacy or per-thread stream, which is another in each context."""
+    """Whether this is the legacy or per-thread stream, of which each context has its own."""
     return handle <= _PER_THREAD_HANDLE
 
 
@@ -83,7 +83,7 @@ def check_stream(name: str, rank: int, gpu: Gpu, handle: int) -> None:
 
 
 def green_context_meant(gpu: Gpu, handle: int) -> int:
-    """The caller's current one if this handle is its default stream, and otherwise 0."""
+    """The current context, if it is green and `handle` is a default stream. Otherwise 0."""
     current = current_context() if is_default(handle) else 0
     return current if current and current != int(gpu.context) and is_green_on(gpu, current) else 0
 
@@ -105,9 +105,26 @@ def are_unchanged(identified: Sequence[tuple[Any, int]]) -> bool:
     return True
 
 
+def new_stream(gpu: Gpu, undo: ExitStack) -> int:
+    """Like `new_event`, this is called in the GPU's context."""
+    flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+    stream = int(checked(cu.cuStreamCreate(flags), "making a stream"))
+    undo.callback(in_context, gpu, cu.cuStreamDestroy, stream)
+    return stream
+
+
 def new_event(gpu: Gpu, undo: ExitStack) -> Any:
     event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     undo.callback(in_context, gpu, cu.cuEventDestroy, event)
+    return event
+
+
+def mark_time(gpu: Gpu, stream: int, undo: ExitStack) -> Any:
+    """An event that notes the time at which the stream gets this far."""
+    with gpu.current():
+        event = checked(cu.cuEventCreate(0), "making an event")
+        undo.callback(in_context, gpu, cu.cuEventDestroy, event)
+        checked(cu.cuEventRecord(event, stream), "recording an event")
     return event
 
 
@@ -140,9 +157,7 @@ class CallOrder:
         self.gpu = gpu
         self.orders_replays = False  # whether a captured call waits for the last plain one
         with gpu.current():
-            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.private = int(checked(cu.cuStreamCreate(flags), "making a stream"))
-            undo.callback(in_context, gpu, cu.cuStreamDestroy, self.private)
+            self.private = new_stream(gpu, undo)
             self._last_call, self._link_event = new_event(gpu, undo), new_event(gpu, undo)
         self._unmarked: Stream | None = None  # the last plain call's, until its event is recorded
         self._captured: tuple[int, int] | None = None  # the last captured call's capture and stream
@@ -192,7 +207,7 @@ class CallOrder:
                 self.mark()
 
     def marking(self, handle: int) -> DriverCall:
-        """What marks a plain call at once."""
+        """The driver call that records the last call's event on this stream."""
         return self.gpu.later(cu.cuEventRecord, self._last_call, cu.CUstream(handle))
 
     def mark(self) -> Any:

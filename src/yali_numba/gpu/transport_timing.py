@@ -6,7 +6,6 @@ The calls go through rings, as large calls on ordinary arrays do on either trans
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from ..collectives import Message
 from ..dispatch.plan import Plan
@@ -15,9 +14,9 @@ from ..runtime.board import Board
 from ..runtime.launch import Launch
 from ..util.sizes import KiB, MiB, format_size
 from .device import Gpu
-from .driver import checked, cu
-from .memory import in_context
+from .driver import cu
 from .probe import DTYPE
+from .streams import mark_time
 
 NBYTES = 4 * MiB
 CALLS = 5
@@ -44,12 +43,11 @@ def time_calls(
         with ExitStack() as undo:
             laps = []
             for _ in range(CALLS):
-                starts = [_record(gpu, stream, undo) for gpu, stream in streams]
+                starts = [mark_time(gpu, stream, undo) for gpu, stream in streams]
                 call()
-                laps.append((starts, [_record(gpu, stream, undo) for gpu, stream in streams]))
+                laps.append((starts, [mark_time(gpu, stream, undo) for gpu, stream in streams]))
             for gpu, stream in streams:
-                with gpu.current():
-                    checked(cu.cuStreamSynchronize(stream), "waiting for the GPU")
+                gpu.call(cu.cuStreamSynchronize, stream, doing="waiting for the GPU")
             # The best lap, since any other may include a wait for a rank's host.
             return [
                 min(_microseconds(gpu, starts[index], ends[index]) for starts, ends in laps)
@@ -74,14 +72,5 @@ def describe_times(peer: float, host: float) -> str:
     )
 
 
-def _record(gpu: Gpu, stream: int, undo: ExitStack) -> Any:
-    with gpu.current():
-        event = checked(cu.cuEventCreate(0), "making an event")
-        undo.callback(in_context, gpu, cu.cuEventDestroy, event)
-        checked(cu.cuEventRecord(event, stream), "recording an event")
-    return event
-
-
-def _microseconds(gpu: Gpu, start: Any, end: Any) -> float:
-    with gpu.current():
-        return 1e3 * float(checked(cu.cuEventElapsedTime(start, end), "timing a call"))
+def _microseconds(gpu: Gpu, start: object, end: object) -> float:
+    return 1e3 * float(gpu.call(cu.cuEventElapsedTime, start, end, doing="timing a call"))

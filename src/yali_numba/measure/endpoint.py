@@ -3,9 +3,9 @@
 import ctypes
 import os
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -13,22 +13,6 @@ from ..protocol.dtypes import Dtype
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 ALIGNMENT = 256
-
-
-class Stopwatch(Protocol):
-    def mark(self) -> None:
-        """Note the time at which the stream gets this far."""
-
-    def laps(self) -> list[float]:
-        """The seconds between marks, once the stream has passed them all."""
-
-
-class Graph(Protocol):
-    def begin(self) -> None: ...
-
-    def end(self) -> None: ...
-
-    def replay(self) -> None: ...
 
 
 class Endpoint(Protocol):
@@ -56,21 +40,20 @@ class Endpoint(Protocol):
 
     def wait(self) -> None: ...
 
-    def stopwatch(self, undo: ExitStack) -> Stopwatch: ...
+    def mark_time(self, undo: ExitStack) -> Any:
+        """Note the time at which the stream gets this far."""
 
-    def graph(self, undo: ExitStack) -> Graph: ...
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """From one mark to another, once the stream has passed both."""
+
+    def begin_capture(self, undo: ExitStack) -> None: ...
+
+    def end_capture(self, undo: ExitStack) -> Callable[[], object]:
+        """Gives a function that replays the captured graph."""
 
 
 def host_bytes(address: int, nbytes: int) -> Bytes:
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
-
-
-class _HostStopwatch(list[float]):
-    def mark(self) -> None:
-        self.append(time.perf_counter())
-
-    def laps(self) -> list[float]:
-        return [end - start for start, end in pairwise(self)]
 
 
 class CpuEndpoint:
@@ -108,8 +91,13 @@ class CpuEndpoint:
     def wait(self) -> None:
         pass
 
-    def stopwatch(self, undo: ExitStack) -> Stopwatch:
-        return _HostStopwatch()
+    def mark_time(self, undo: ExitStack) -> float:
+        return time.perf_counter()
 
-    def graph(self, undo: ExitStack) -> Graph:
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
+
+    def begin_capture(self, undo: ExitStack) -> NoReturn:
         raise ValueError("the emulator has no CUDA graphs; time plain calls")
+
+    end_capture = begin_capture

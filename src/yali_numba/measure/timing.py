@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from enum import IntEnum
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
-from .endpoint import Endpoint, Graph
+from .endpoint import Endpoint
 from .job import Job
 
 TIMINGS = ("throughput", "latency", "cuda-events")
@@ -95,9 +96,11 @@ def time_calls(
     if before is not None:
         before()
     with ExitStack() as undo:
-        graphs = _capture(call, method.captured, endpoints, undo) if method.captured else []
-        parts: list[Action] = [graph.replay for graph in graphs]  # of a step
-        parts = parts or [_plain_step(call, endpoints, job, method)]
+        # What one step runs: a replay for each rank, or else the plain calls of all.
+        if method.captured:
+            parts = _capture(call, method.captured, endpoints, undo)
+        else:
+            parts = [_plain_step(call, endpoints, job, method)]
         timed = [_Timed(part) for part in parts] if method.cpu_time else []
         seconds: list[float] = []
         for _ in range(method.rounds):
@@ -171,32 +174,29 @@ def wait(endpoints: Sequence[Endpoint]) -> None:
 
 def _capture(
     call: Action, calls: int, endpoints: Sequence[Endpoint], undo: ExitStack
-) -> list[Graph]:
-    """One graph per rank, so that ranks run side by side as they do on plain streams."""
-    graphs = [endpoint.graph(undo) for endpoint in endpoints]
-    for graph in graphs:
-        graph.begin()
+) -> list[Action]:
+    """Replays of one graph per rank, so that ranks run side by side as they do on plain streams."""
+    for endpoint in endpoints:
+        endpoint.begin_capture(undo)
     for _ in range(calls):
         call()
-    for graph in graphs:
-        graph.end()
-    return graphs
+    return [endpoint.end_capture(undo) for endpoint in endpoints]
 
 
 def _around_replays(
     replays: Sequence[Action], steps: int, endpoints: Sequence[Endpoint], undo: ExitStack
 ) -> list[float]:
     """Time the rank that is launched last: ranks end together, and the others also wait for it."""
-    watch, others = endpoints[-1].stopwatch(undo), _in_turn(replays[:-1])
+    last, others, laps = endpoints[-1], _in_turn(replays[:-1]), []
     # The first replay is not timed. It keeps the GPU busy while the next is launched.
     _in_turn(replays)()
     for _ in range(steps):
         others()
-        watch.mark()
+        start = last.mark_time(undo)
         replays[-1]()
-        watch.mark()
+        laps.append((start, last.mark_time(undo)))
     wait(endpoints)
-    return watch.laps()[::2]
+    return [last.seconds_between(start, end) for start, end in laps]
 
 
 def _on_the_clock(step: Action, steps: int, endpoints: Sequence[Endpoint]) -> float:
@@ -210,11 +210,13 @@ def _on_the_clock(step: Action, steps: int, endpoints: Sequence[Endpoint]) -> fl
 def _between_events(
     step: Action, steps: int, endpoints: Sequence[Endpoint], undo: ExitStack
 ) -> list[float]:
-    watches = [endpoint.stopwatch(undo) for endpoint in endpoints]
+    marks = []
     # The first step is not timed. Ranks are launched one after another, and it brings them level.
     for _ in range(1 + steps):
         step()
-        for watch in watches:
-            watch.mark()
+        marks.append([endpoint.mark_time(undo) for endpoint in endpoints])
     wait(endpoints)
-    return list(map(max, zip(*(watch.laps() for watch in watches), strict=True)))
+    return [
+        max(each.seconds_between(starts[rank], ends[rank]) for rank, each in enumerate(endpoints))
+        for starts, ends in pairwise(marks)
+    ]

@@ -17,6 +17,7 @@ from ..errors import CommTimeout, YaliError
 from ..gpu import memory, peer_memory
 from ..gpu.device import Gpu, open_gpu
 from ..gpu.driver import LAUNCH_LOCK, call_all, checked, cu, refuse_blocking_launches
+from ..gpu.streams import new_stream
 from ..gpu.topology import can_reach
 from ..group.base import LocalGroup, name_ranks
 from ..protocol.layout import LINE
@@ -58,7 +59,10 @@ def run_on_gpus(job: Job, devices: Sequence[int]) -> None:
         functions = {
             gpu: _load(gpu, programs[gpu], job, ranks, undo) for gpu, ranks in Counter(gpus).items()
         }
-        streams = [_new_stream(gpu, undo) for gpu in gpus]
+        streams = []
+        for gpu in gpus:
+            with gpu.current():
+                streams.append(new_stream(gpu, undo))
         arrays = _Arrays(job, gpus, streams, undo)
         arrays.upload()
         # The driver reads each parameter through a pointer, so both must outlive the launch.
@@ -141,20 +145,13 @@ def _load(gpu: Gpu, program: Program, job: Job, ranks: int, undo: ExitStack) -> 
         undo.callback(memory.in_context, gpu, cu.cuModuleUnload, module)
         function = checked(cu.cuModuleGetFunction(module, program.entry.encode()))
         each = checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, job.threads, 0))
-    # A block that waits keeps its place, so one that found no place might never start.
+    # Blocks wait for each other, so all must be resident: one left out might never start.
     if ranks * job.blocks > (most := each * gpu.capacity.multiprocessors):
         raise ValueError(
             f"GPU {gpu.index} holds {most} blocks of {name} at once, and its ranks have "
             f"{ranks * job.blocks}; use fewer blocks or threads"
         )
     return function
-
-
-def _new_stream(gpu: Gpu, undo: ExitStack) -> int:
-    with gpu.current():
-        stream = int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-    undo.callback(memory.in_context, gpu, cu.cuStreamDestroy, stream)
-    return stream
 
 
 def _release_unfinished() -> None:
