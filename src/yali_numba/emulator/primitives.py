@@ -32,6 +32,12 @@ class Primitives:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
+    def _global_access(self, address: int, nbytes: int, writes: bool) -> None:
+        """Called before each plain access, so that the checker can refuse a wild one."""
+
+    def _shared_access(self, offset: int, nbytes: int, writes: bool) -> None:
+        """The same, for the block's shared memory."""
+
     def device(self, function: Function) -> Function:
         return function
 
@@ -103,10 +109,12 @@ class Primitives:
             self.store_pair(address, pair, order, scope)
 
     def load_vector(self, address: int) -> Pair:
+        self._global_access(address, VECTOR, writes=False)
         self._scheduler.step()
         return WORDS[address >> 3], WORDS[(address >> 3) + 1]
 
     def store_vector(self, address: int, vector: Pair) -> None:
+        self._global_access(address, VECTOR, writes=True)
         self._scheduler.step()
         WORDS[address >> 3] = vector[0] & WORD_MASK
         WORDS[(address >> 3) + 1] = vector[1] & WORD_MASK
@@ -115,18 +123,20 @@ class Primitives:
         self.store_vector(address, vector)
 
     def load_part(self, address: int) -> int:
+        self._global_access(address, FLOAT, writes=False)
         self._scheduler.step()
         return int.from_bytes(BYTES[address : address + FLOAT], "little")
 
     def store_part(self, address: int, word: int, width: str) -> None:
+        raw = (word & WORD_MASK).to_bytes(WORD, "little")[: int(width.removeprefix("u")) // 8]
+        self._global_access(address, len(raw), writes=True)
         self._scheduler.step()
-        raw = (word & WORD_MASK).to_bytes(WORD, "little")[: part_bytes(width)]
         BYTES[address : address + len(raw)] = raw
 
     def load_elements(self, variant: Variant, address: int, stride: int, room: int) -> Pair:
-        self._scheduler.step()
         size = variant.itemsize
-        places = element_addresses(variant, address, stride, room)
+        places = self._elements(variant, address, stride, room, writes=False)
+        self._scheduler.step()
         return PAIR.unpack(b"".join([BYTES[at : at + size] for at in places]).ljust(VECTOR, b"\0"))
 
     def load_sources(self, variant: Variant, offset: int, stride: int, room: int) -> list[Pair]:
@@ -136,20 +146,31 @@ class Primitives:
     def store_elements(
         self, variant: Variant, address: int, stride: int, room: int, vector: Pair, hint: bool
     ) -> None:
+        places = self._elements(variant, address, stride, room, writes=True)
         self._scheduler.step()
         size, raw = variant.itemsize, PAIR.pack(vector[0] & WORD_MASK, vector[1] & WORD_MASK)
-        for index, at in enumerate(element_addresses(variant, address, stride, room)):
+        for index, at in enumerate(places):
             BYTES[at : at + size] = raw[index * size : (index + 1) * size]
 
+    def _elements(self, variant: Variant, base: int, stride: int, room: int, writes: bool) -> range:
+        """The addresses of one vector's elements, each of which is about to be accessed."""
+        places = range(base, base + min(room, VECTOR // variant.itemsize * stride), stride)
+        for at in places:
+            self._global_access(at, variant.itemsize, writes)
+        return places
+
     def load_shared(self, offset: int) -> int:
+        self._shared_access(offset, WORD, writes=False)
         return int.from_bytes(self._scheduler.thread.block.shared[offset : offset + WORD], "little")
 
     def store_shared(self, offset: int, word: int) -> None:
+        self._shared_access(offset, WORD, writes=True)
         self._scheduler.step()
         raw = (word & WORD_MASK).to_bytes(WORD, "little")
         self._scheduler.thread.block.shared[offset : offset + WORD] = raw
 
     def load_shared_vector(self, offset: int) -> Pair:
+        self._shared_access(offset, VECTOR, writes=False)
         return PAIR.unpack_from(self._scheduler.thread.block.shared, offset)
 
     def copy_async(self, variant: Variant, offset: int, address: int, evict_first: bool) -> None:
@@ -185,21 +206,17 @@ class Primitives:
         return int.from_bytes(floats.quantise(total, scale).tobytes(), "little")
 
     def load_shared_float(self, offset: int) -> Any:
+        self._shared_access(offset, FLOAT, writes=False)
         return np.frombuffer(self._scheduler.thread.block.shared, np.float32, 1, offset)[0]
 
     def store_shared_float(self, offset: int, value: Any) -> None:
+        self._shared_access(offset, FLOAT, writes=True)
         self._scheduler.step()
         self._scheduler.thread.block.shared[offset : offset + FLOAT] = value.tobytes()
 
     def fold_columns(self, offset: int, count: int, op: str) -> Any:
+        for column in range(min(count, COLUMNS)):
+            self._shared_access(offset + column * FLOAT, FLOAT, writes=False)
         raw = self._scheduler.thread.block.shared[offset : offset + min(count, COLUMNS) * FLOAT]
         columns = np.frombuffer(raw.ljust(COLUMNS * FLOAT, b"\0"), np.float32)
         return floats.fold({"sum": np.add, "max": np.fmax}[op], columns)
-
-
-def part_bytes(width: str) -> int:
-    return int(width.removeprefix("u")) // 8
-
-
-def element_addresses(variant: Variant, address: int, stride: int, room: int) -> range:
-    return range(address, address + min(room, VECTOR // variant.itemsize * stride), stride)

@@ -1,10 +1,8 @@
-"""The primitives, each put before the model. That comes first, so a wild access is not made."""
+"""The primitives under the checker. The model hears of an access first, and stops a wild one."""
 
-from typing import Any
-
-from ...protocol.layout import COLUMNS, FLOAT, VECTOR, WORD
+from ...protocol.layout import VECTOR
 from ...protocol.variant import Variant
-from ..primitives import Pair, Primitives, element_addresses, part_bytes
+from ..primitives import Pair, Primitives
 from .access import ASYNC, current_stack, locate
 from .faults import BadAddress
 from .model import Model
@@ -15,6 +13,12 @@ class CheckedPrimitives(Primitives):
     def __init__(self, scheduler: CheckedScheduler, model: Model) -> None:
         super().__init__(scheduler)
         self._model = model
+
+    def _global_access(self, address: int, nbytes: int, writes: bool) -> None:
+        self._model.plain(self._scheduler.thread, address, nbytes, writes)
+
+    def _shared_access(self, offset: int, nbytes: int, writes: bool) -> None:
+        self._model.shared(self._scheduler.thread, offset, nbytes, writes)
 
     def load(self, address: int, order: str, scope: str) -> int:
         self._scheduler.step()
@@ -39,59 +43,6 @@ class CheckedPrimitives(Primitives):
     def store_pair(self, address: int, pair: Pair, order: str, scope: str) -> None:
         self._check_pair(address)
         super().store_pair(address, pair, order, scope)
-
-    def load_vector(self, address: int) -> Pair:
-        self._model.plain(self._scheduler.thread, address, VECTOR, False)
-        return super().load_vector(address)
-
-    def store_vector(self, address: int, vector: Pair) -> None:
-        self._model.plain(self._scheduler.thread, address, VECTOR, True)
-        super().store_vector(address, vector)
-
-    def load_part(self, address: int) -> int:
-        self._model.plain(self._scheduler.thread, address, FLOAT, False)
-        return super().load_part(address)
-
-    def store_part(self, address: int, word: int, width: str) -> None:
-        self._model.plain(self._scheduler.thread, address, part_bytes(width), True)
-        super().store_part(address, word, width)
-
-    def load_elements(self, variant: Variant, address: int, stride: int, room: int) -> Pair:
-        for at in element_addresses(variant, address, stride, room):
-            self._model.plain(self._scheduler.thread, at, variant.itemsize, False)
-        return super().load_elements(variant, address, stride, room)
-
-    def store_elements(
-        self, variant: Variant, address: int, stride: int, room: int, vector: Pair, hint: bool
-    ) -> None:
-        for at in element_addresses(variant, address, stride, room):
-            self._model.plain(self._scheduler.thread, at, variant.itemsize, True)
-        super().store_elements(variant, address, stride, room, vector, hint)
-
-    def load_shared(self, offset: int) -> int:
-        self._model.shared(self._scheduler.thread, offset, WORD, False)
-        return super().load_shared(offset)
-
-    def store_shared(self, offset: int, word: int) -> None:
-        self._model.shared(self._scheduler.thread, offset, WORD, True)
-        super().store_shared(offset, word)
-
-    def load_shared_vector(self, offset: int) -> Pair:
-        self._model.shared(self._scheduler.thread, offset, VECTOR, False)
-        return super().load_shared_vector(offset)
-
-    def load_shared_float(self, offset: int) -> Any:
-        self._model.shared(self._scheduler.thread, offset, FLOAT, False)
-        return super().load_shared_float(offset)
-
-    def store_shared_float(self, offset: int, value: Any) -> None:
-        self._model.shared(self._scheduler.thread, offset, FLOAT, True)
-        super().store_shared_float(offset, value)
-
-    def fold_columns(self, offset: int, count: int, op: str) -> Any:
-        for column in range(min(count, COLUMNS)):
-            self._model.shared(self._scheduler.thread, offset + column * FLOAT, FLOAT, False)
-        return super().fold_columns(offset, count, op)
 
     def copy_async(self, variant: Variant, offset: int, address: int, evict_first: bool) -> None:
         self._model.plain(self._scheduler.thread, address, VECTOR, False, ASYNC)
