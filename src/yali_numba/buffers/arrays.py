@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ _STREAM_ENTRY = "stream"  # of the CUDA array interface, from its version 3
 
 
 class Ordering(Enum):
-    """What a call on another stream owes to an array's own."""
+    """How a call is ordered with an array's own stream, when it runs on another."""
 
     NONE = auto()  # The array names no stream, or its producer has been told the call's.
     TORCH = auto()  # As NAMED, but a stream that the caller gives counts as the current one.
@@ -65,7 +66,7 @@ Arrays = Sequence[Sequence[Buffer]]
 
 
 class NotAnArray(TypeError):
-    """Like every error from here, its message is to follow the argument's name."""
+    """As with every error from this file, the caller puts the argument's name before its text."""
 
 
 def _not_contiguous(fix: str) -> ValueError:
@@ -117,16 +118,12 @@ def _torch_reader(torch: Any) -> Callable[[Any], Buffer]:
     return read
 
 
-_NUMPY_DTYPES: dict[Any, Dtype] = {}
-
-
+@cache
 def _dtype_of(numpy_dtype: Any) -> Dtype:
-    if numpy_dtype not in _NUMPY_DTYPES:
-        try:
-            _NUMPY_DTYPES[numpy_dtype] = as_dtype(numpy_dtype)
-        except (TypeError, ValueError):
-            raise TypeError(f"has dtype {numpy_dtype}; convert it to a numeric one") from None
-    return _NUMPY_DTYPES[numpy_dtype]
+    try:
+        return as_dtype(numpy_dtype)
+    except (TypeError, ValueError):
+        raise TypeError(f"has dtype {numpy_dtype}; convert it to a numeric one") from None
 
 
 def _read_numpy(array: Any) -> Buffer:

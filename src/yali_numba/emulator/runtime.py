@@ -22,7 +22,7 @@ from ..protocol.call import EVERYWHERE, PRIVATE
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import LINE, MAX_RANKS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
-from ..runtime.base import Shifts, learn_shifts, shifts_row
+from ..runtime.base import Shifts, learn_shifts
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
@@ -81,10 +81,8 @@ class EmulatorRuntime:
         regions = self._region(buffers[0]), self._region(buffers[1])
         if private or PRIVATE in regions or not launch.kernel.direct:
             launch, regions = launch.fallback or launch, (PRIVATE, PRIVATE)
-        local_rank, variant = (
-            self._group.local_ranks[index],
-            replace(launch.variant, threads=THREADS),
-        )
+        local_rank = self._group.local_ranks[index]
+        variant = replace(launch.variant, threads=THREADS)
         arrays = zip(launch.message.spec.arrays, buffers, strict=True)
         call = launch.call(
             self.most_blocks,
@@ -125,12 +123,11 @@ class EmulatorRuntime:
         return arrays, learn_shifts(group, addresses)
 
     def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
-        """A process cannot hand out its heap. Flash stages such arrays, so scripts still run."""
+        """Another process cannot address our heap, so calls on such arrays use the fallback."""
         shares = is_local(self._group) and self.transport == "peer"
         return [0] * self._group.world_size if shares else None
 
-    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
-        offset, raw = shifts_row(row, shifts)
+    def write_state(self, offset: int, raw: bytes) -> None:
         self.states[0].view[offset : offset + len(raw)] = raw
 
     def release(self, undo: ExitStack) -> None:

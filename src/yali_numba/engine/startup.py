@@ -23,7 +23,7 @@ from ..runtime.base import Runtime
 from ..util.log import logger
 
 TRANSPORTS = ("auto", "peer", "host")
-_PLACE_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 class Options(NamedTuple):
@@ -79,7 +79,7 @@ def default_device(local_rank: int) -> int:
         from ..gpu.driver import device_count
     count, current = device_count(), current_gpu()
     # In a subgroup, the launcher knows the local rank better than the group does.
-    told = [os.environ.get(name, "") for name in _PLACE_VARIABLES]
+    told = [os.environ.get(name, "") for name in _RANK_VARIABLES]
     local_rank = next((int(value) for value in told if value.isdecimal()), local_rank)
     return local_rank % count if current is None else current
 
@@ -139,7 +139,7 @@ def start(members: Membership, given: Sequence[Any], options: Options) -> Resour
 
     def start_machine() -> tuple[Runtime, Chooser]:
         try:
-            # Places start anew in each subgroup, which would put them all on the first GPUs.
+            # Local ranks start at 0 in each subgroup, which would crowd the first GPUs.
             global_rank = getattr(members.carrier, "global_rank", None)
             local_rank = group.local_ranks[0] if global_rank is None else global_rank
             devices = [default_device(local_rank) if d is None else parse_device(d) for d in given]

@@ -16,7 +16,7 @@ from ..protocol.dtypes import Dtype
 from ..protocol.layout import RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
 from ..runtime import registration
-from ..runtime.base import Shifts, shifts_row
+from ..runtime.base import Shifts
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
@@ -249,8 +249,7 @@ class GpuRuntime:
                 peer_memory.check_shareable(rank, gpu, buffer)
         return [0] * len(buffers)
 
-    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
-        offset, raw = shifts_row(row, shifts)
+    def write_state(self, offset: int, raw: bytes) -> None:
         memory.upload(self.gpus[0], self.states[0] + offset, raw, self.queues.orders[0].private)
 
     def release(self, undo: ExitStack) -> None:

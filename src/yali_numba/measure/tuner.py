@@ -5,6 +5,7 @@ more and fewer blocks, other slot sizes, the largest grid, and what won at the s
 A rival takes over only by winning twice, by a margin, so noise leaves a plan as it was.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -97,12 +98,11 @@ class Tuner:
             "sizes at which the kernel now changes": self._find_switches,
             "finer steps": lambda: self._climb(_FINE, everyone=False),
         }
-        finished = True
         for name, stage in stages.items():
-            if finished:
-                self._progress(name)
-                finished = stage()
-        return self._so_far(finished)
+            self._progress(name)
+            if not stage():
+                return self._so_far()
+        return self._so_far(finished=True)
 
     def _so_far(self, finished: bool = False) -> Tuning:
         best = {
@@ -112,15 +112,13 @@ class Tuner:
         return Tuning(best, finished)
 
     def _most_blocks(self, kernel: str) -> int:
-        fits, too_many = 1, MAX_BLOCKS + 1
-        while too_many - fits > 1:
-            blocks = (fits + too_many) // 2
-            try:
+        def too_many(blocks: int) -> bool:
+            with suppress(ValueError):
                 self._timer.plan(0, kernel, **grid(kernel, blocks))
-                fits = blocks
-            except ValueError:
-                too_many = blocks
-        return fits
+                return False
+            return True
+
+        return bisect_left(range(MAX_BLOCKS + 1), True, lo=2, key=too_many) - 1
 
     def _survey(self, nbytes: int, like: int | None = None) -> None:
         """Start each kernel from today's plan, or from its best at the size `like`."""

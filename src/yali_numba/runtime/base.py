@@ -1,6 +1,5 @@
 """What a Comm needs from the GPU runtime or the emulator."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -9,13 +8,12 @@ from ..buffers.arrays import Buffer
 from ..buffers.regions import Regions
 from ..group.base import Group, gather
 from ..protocol.dtypes import Dtype
-from ..protocol.layout import MAX_RANKS, REGION_SHIFTS, WORD
 from ..protocol.variant import Variant
 from .board import Board
 from .launch import Launch, Launcher
 from .scratch import Scratch
 
-# For each rank, its address of an array less ours. None where peers cannot address the array.
+# What each rank adds to our address of an array to get its own. None if peers cannot address it.
 Shifts = list[int] | None
 
 
@@ -24,11 +22,6 @@ def learn_shifts(group: Group, addresses: Sequence[int]) -> list[int]:
     (local_rank,) = group.local_ranks
     everyone = gather(group, "addresses", [list(addresses)])
     return [theirs[local_rank] - addresses[local_rank] for theirs in everyone]
-
-
-def shifts_row(row: int, shifts: Sequence[int]) -> tuple[int, bytes]:
-    """A row's offset in the state, and its contents."""
-    return REGION_SHIFTS + row * MAX_RANKS * WORD, struct.pack(f"{len(shifts)}q", *shifts)
 
 
 class Runtime(Protocol):
@@ -60,11 +53,11 @@ class Runtime(Protocol):
     def expose(self, buffers: Sequence[Buffer], undo: ExitStack) -> Shifts:
         """Collective: let peers address the caller's arrays, until `undo`."""
 
-    def write_shifts(self, row: int, shifts: Sequence[int]) -> None:
-        """Fill a row of the state of the one rank driven here."""
+    def write_state(self, offset: int, raw: bytes) -> None:
+        """Write into the state of the one rank driven here."""
 
     def release(self, undo: ExitStack) -> None:
-        """Wait for the calls made so far, and unwind."""
+        """Wait for the calls made so far, and then close `undo`."""
 
     def collect(self) -> None:
         """Free the arrays of `allocate` that nobody holds any more."""

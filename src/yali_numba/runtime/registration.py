@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +13,7 @@ from ..buffers.regions import Region
 from ..group.base import Group, agree, barrier, is_local, together
 from ..protocol.call import EVERYWHERE, PRIVATE
 from ..protocol.dtypes import Dtype, as_dtype
-from ..protocol.layout import MAX_BYTES
+from ..protocol.layout import MAX_BYTES, MAX_RANKS, REGION_SHIFTS, WORD
 from .base import Runtime, Shifts
 
 
@@ -23,7 +24,7 @@ def empty(group: Group, runtime: Runtime, shape: Any, dtype: Any) -> Any:
     with ExitStack() as undo:
         arrays, shifts = runtime.allocate(lengths, kind, undo)
         if math.prod(lengths):
-            _list(runtime, group, row, [describe(array) for array in arrays], shifts, undo)
+            _share(runtime, group, row, [describe(array) for array in arrays], shifts, undo)
     return arrays if len(arrays) > 1 else arrays[0]
 
 
@@ -43,7 +44,7 @@ def register(group: Group, runtime: Runtime, given: Any) -> None:
                 buffer.array = buffer.array, buffer.array.detach()
         row = runtime.regions.free_row()
         with ExitStack() as undo:
-            _list(runtime, group, row, buffers, runtime.expose(buffers, undo), undo)
+            _share(runtime, group, row, buffers, runtime.expose(buffers, undo), undo)
 
 
 def unregister(group: Group, runtime: Runtime, given: Any) -> None:
@@ -80,12 +81,14 @@ def unregister(group: Group, runtime: Runtime, given: Any) -> None:
         runtime.collect()
 
 
-def _list(
+def _share(
     runtime: Runtime, group: Group, row: int, buffers: list[Buffer], shifts: Shifts, undo: ExitStack
 ) -> None:
     code = PRIVATE if shifts is None else EVERYWHERE if is_local(group) else row
     if shifts is not None and code == row:
-        together(group, "shifts", lambda: runtime.write_shifts(row, shifts))
+        offset = REGION_SHIFTS + row * MAX_RANKS * WORD
+        raw = struct.pack(f"{len(shifts)}q", *shifts)
+        together(group, "shifts", lambda: runtime.write_state(offset, raw))
     runtime.regions.add(Region(row, code, buffers, undo.pop_all()))
 
 
