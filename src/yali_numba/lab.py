@@ -7,12 +7,17 @@ memory of rank r, and every rank can address all of it. docs/lessons.md is the m
 
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from .buffers.arrays import CPU
 from .emulator.checker.faults import Fault
-from .user_kernels.checking import check_job
-from .user_kernels.job import make_job
-from .user_kernels.launching import launch_job
+from .emulator.trace.svg import to_svg
+from .engine.startup import check_devices, default_device, needing_cuda_packages, parse_device
+from .errors import YaliError
+from .measure.files import check_writable, write_atomically
+from .user_kernels.emulated import Schedule
+from .user_kernels.job import make_job, whole_number
 
 __all__ = ["Fault", "check", "launch"]
 
@@ -37,7 +42,19 @@ def launch(
     Returns:
         The devices that it ran on.
     """
-    return launch_job(make_job(kernel, arguments, blocks, threads, timeout), devices)
+    job = make_job(kernel, arguments, blocks, threads, timeout)
+    chosen = _choose_devices(devices, job.ranks)
+    if CPU in chosen:
+        schedule = Schedule(job, seed=0)
+        if fault := schedule.run():
+            raise fault
+        schedule.copy_back()
+        return ["cpu"] * job.ranks
+    with needing_cuda_packages():
+        from .user_kernels.on_gpus import run_on_gpus
+
+        run_on_gpus(job, chosen)
+    return [*chosen]
 
 
 def check(
@@ -69,5 +86,54 @@ def check(
         Fault: for the first race, deadlock, divergent barrier, index out of bounds or timeout.
     """
     job = make_job(kernel, arguments, blocks, threads, timeout)
-    if fault := check_job(job, seeds, verify, trace, atomic_scope):
-        raise fault
+    seeds = _check_seeds(seeds)
+    if atomic_scope not in ("sys", "gpu"):
+        raise ValueError(f'atomic_scope must be "sys" or "gpu", not {atomic_scope!r}')
+    if not (verify is None or callable(verify)):
+        raise TypeError(f"verify must be a function of the kernel's arguments, not {verify!r}")
+    if trace is not None:
+        check_writable(Path(trace))
+
+    for seed in seeds:
+        schedule, fault, passed = Schedule(job, seed, atomic_scope), None, False
+        recording = None if trace is None else schedule.record()
+        try:
+            if fault := schedule.run():
+                raise fault
+            if verify:
+                _verify(verify, schedule, seed)
+            passed = True
+        finally:
+            if trace is not None and recording and (seed == seeds[0] or not passed):
+                recording.fault = fault
+                write_atomically(Path(trace), to_svg(recording).encode())
+
+
+def _choose_devices(given: Any, ranks: int) -> list[int]:
+    if given is None:
+        try:
+            return [default_device(0)] * ranks
+        except YaliError:  # There is no GPU, no driver, or no package to reach them by.
+            return [CPU] * ranks
+    devices = [parse_device(device) for device in check_devices(given)]
+    if len(devices) != ranks:
+        raise ValueError(f"devices lists {len(devices)} ranks, but the arrays have {ranks}")
+    return devices
+
+
+def _check_seeds(seeds: Any) -> list[int]:
+    if not isinstance(seeds, Iterable):
+        raise TypeError(f"seeds must list integers, as range(100) or [7] does, not {seeds!r}")
+    if listed := [whole_number("a seed", seed, 0, 2**64 - 1) for seed in seeds]:
+        return listed
+    raise ValueError("seeds is empty, so nothing would be checked")
+
+
+def _verify(verify: Callable[..., Any], schedule: Schedule, seed: int) -> None:
+    try:
+        verdict = verify(*schedule.arguments)
+    except Exception as error:
+        error.add_note(f"after the schedule with seed {seed}")
+        raise
+    if verdict is not None:  # A False that nobody looked at would pass for a check.
+        raise TypeError(f"verify must raise if the result is wrong, and not return {verdict!r}")

@@ -20,7 +20,7 @@ each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: less
 def quickly(monkeypatch):
     """Three schedules, and no GPU. The test of the wheel runs the lessons as they are."""
     monkeypatch.setattr(lab, "check", partial(lab.check, seeds=range(3)))
-    monkeypatch.setattr("yali_numba.user_kernels.launching.default_device", lambda place: -1)
+    monkeypatch.setattr("yali_numba.lab.default_device", lambda local_rank: -1)
 
 
 @each_lesson

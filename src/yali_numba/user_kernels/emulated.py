@@ -66,7 +66,7 @@ class Schedule:
         ]
         bodies = [partial(kernel, rank, *arguments) for rank in range(job.ranks)]
         fault = run_ranks(self._scheduler, bodies, job.blocks, job.threads, job.timeout)
-        # A race of two accesses explains a read of garbage, and that read explains anything else.
+        # Report the likeliest cause: a race, else a read of unwritten memory, else any other fault.
         if not (fault and fault.accesses):
             fault = memory.first_read_of_garbage or fault
         if fault:
