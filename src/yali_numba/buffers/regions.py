@@ -43,13 +43,13 @@ class Regions:
         return region if buffer.nbytes and end > buffer.address else None
 
     def _span_from(self, address: int) -> tuple[int, Region | None]:
-        """The last one that starts at or before an address."""
+        """The end and region of the last shared array that starts at or before an address."""
         with self._lock:
             at = bisect_right(self._starts, address)
             return self._spans[self._starts[at - 1]] if at else (0, None)
 
     def free_row(self) -> int:
-        """The lowest."""
+        """The lowest row that no region has, so that all ranks choose the same."""
         row = self._vacated[0] if self._vacated else len(self._by_row) + 1
         if row >= MAX_REGIONS:
             raise ValueError(

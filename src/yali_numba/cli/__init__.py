@@ -41,14 +41,8 @@ def _options(
     """Holds the options that come before a subcommand."""
 
 
-app.command()(info)
-app.command()(check)
-app.command()(bench)
-app.command()(tune)
-app.command()(trace)
-app.command()(compile)
-app.command()(races)
-app.command()(report)
+for _command in info, check, bench, tune, trace, compile, races, report:
+    app.command()(_command)
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def _known(name: str) -> Any:
 
 
 def _serves(setting: str, value: Any, calls: Sequence[Any]) -> bool:
-    """Otherwise later entries still get their turn."""
+    """Whether this setting settles all these calls, so that no later entry is looked at."""
     if setting not in ("use", "fallback") or value not in KERNELS:
         return True
     kernel = KERNELS[value]

@@ -26,4 +26,4 @@ def watchdog(seconds: float) -> Iterator[None]:
     finally:
         turn.acquire(blocking=False)
         timer.cancel()
-        timer.join()  # If it took its turn first, Expired is raised by now, and not at some caller.
+        timer.join()  # If the timer fired, Expired is raised here, and not later in the caller.

@@ -41,7 +41,7 @@ class Keeper:
         self._batches: deque[_Batch] = deque()
         self._numbers = itertools.count()
         self._spare_events: list[list[Any]] = []
-        # What the caller of `keep` knows its call by, while repeating it would change nothing here.
+        # The `name` last given to `keep`, for as long as repeating that call would change nothing.
         self.settled: Any = None
         undo.callback(self._clear)
 

@@ -40,7 +40,7 @@ class Group(ABC):
         """
 
     def fail(self, error: BaseException) -> None:  # noqa: B027
-        """Where the group can speak out of turn: make the others' next exchange raise this."""
+        """Make the others' next exchange raise this, if the group can tell them unasked."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the group itself opened."""

@@ -107,7 +107,7 @@ class _Channel:
             _unfinished.append(self)
 
 
-# MPI may still read their buffers, and would deliver their strays to a later communicator.
+# Never freed: MPI may still read their buffers, or give their messages to a later communicator.
 _unfinished: list[_Channel] = []
 
 

@@ -150,7 +150,7 @@ class SocketGroup(Group):
         arguments = self._links[peer], _MOST_BYTES, _MOST_DESCRIPTORS
         try:
             raw, descriptors, _, _ = socket.recv_fds(*arguments)
-        except ConnectionResetError:  # It left our notes unread. Its last words come next.
+        except ConnectionResetError:  # It closed with our notes unread. Its own are still queued.
             raw, descriptors, _, _ = socket.recv_fds(*arguments)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
@@ -165,7 +165,7 @@ class SocketGroup(Group):
         message = json.loads(raw)
         if "error" in message:
             kind = _FAILURES.get(message["error"].partition(":")[0], YaliError)
-            # A peer that waited in vain is a link in the chain, not its cause.
+            # A peer that timed out is not to blame: the ranks that it waited for are.
             causes = message["ranks"] if kind is CommTimeout else []
             raise kind(f"rank {peer} failed: {message['error']}", ranks=causes or [peer])
         if message["step"] != step:

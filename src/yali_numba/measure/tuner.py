@@ -178,8 +178,8 @@ class Tuner:
                 if resized <= max(slot, cell.nbytes):
                     shapes.append((blocks, resized))
         peers = [cells[kernel] for _, cells in sorted(self._cells.items()) if kernel in cells]
-        place = peers.index(cell)
-        for beside in (peer.best.plan for peer in peers[max(0, place - 1) : place + 2]):
+        index = peers.index(cell)
+        for beside in (peer.best.plan for peer in peers[max(0, index - 1) : index + 2]):
             slot_there = beside.slot_bytes if tunes_slots else slot
             shapes.append((beside.lanes * beside.ctas_per_lane, slot_there))
         for count, slot_bytes in shapes:

@@ -28,7 +28,7 @@ class Board:
         self._reports_may_be_late = not (synchronous and is_local(group))
         self._cause: YaliError | None = None  # of a failure that only this host knows of
         self._raised: YaliError | None = None
-        self._has_left = False  # so no later failure is of its calls
+        self._has_left = False  # If so, a later failure is not that of one of our calls.
         self.failed_here = False  # once released: whether a call of a rank driven here had failed
 
     @property
@@ -125,7 +125,7 @@ class Board:
                 "same calls on every rank",
                 ranks=left,
             )
-        # A rank that was itself waiting is a link in the chain, not its cause.
+        # Blame the ranks that were waited for, unless they were waiting too.
         culprits = awaited - waiting or awaited
         return CommTimeout(
             f"{name_ranks(culprits)} kept {name_ranks(waiting)} waiting for more than "

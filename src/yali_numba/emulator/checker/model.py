@@ -13,7 +13,7 @@ from .faults import Race
 from .order import Assumptions, Order, join, morally_strong
 from .shadow import Cell, Version, Versions, check_address, mask_of
 
-# Hears of each access, with the value that an atomic one read, or else wrote.
+# Called for each access. For an atomic one, it also gets the value that was read or written.
 Observer = Callable[[Access, Version | None], None]
 
 _CELL = -VECTOR

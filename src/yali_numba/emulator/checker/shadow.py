@@ -13,7 +13,7 @@ from .areas import Area
 from .faults import BadAddress, Race
 from .order import UNFENCED, Fenced, morally_strong
 
-Key = tuple[Thread, int, str]  # a later access of the same thread, mask and order stands for this
+Key = tuple[Thread, int, str]  # thread, mask and order: only the last such access is kept
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from ..memory import WORDS
 
 # How often all threads may poll in vain, with nothing written meanwhile, before it is a deadlock.
 _PATIENCE = 100
-# The model keeps each with a clock that grows with their number. An endless loop would fill memory.
+# The model keeps every atomic write, each larger than the last, so endless ones would fill memory.
 _MOST_ATOMIC_WRITES = 20_000
 _GARBAGE = 0xFF  # NaN, or -1
 
@@ -57,7 +57,7 @@ class Memory:
         """An atomic that would leave any value as it is, which is how Numba spells a load."""
         self.scheduler.step()
         value = self._load(element, address)
-        if value.tobytes() == element.tobytes():  # After a stale value there is news already.
+        if value.tobytes() == element.tobytes():  # After a stale value, poll again at once.
             self._unchanged(address)
         return value
 

@@ -17,7 +17,7 @@ WAIT, SIGNAL, COPY, REDUCE, OTHER = "wait", "signal", "copy", "reduce", "bookkee
 READ, WRITE = "read", "write"
 
 CALLER = -1  # the lane of the caller's own kernels
-_CALLERS_STEP = 0.005  # Those go through whole arrays on one thread, and would fill the picture.
+_CALLERS_STEP = 0.005  # per access: one thread walks whole arrays, which would fill the picture
 
 
 class Row(NamedTuple):
