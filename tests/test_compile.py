@@ -84,10 +84,12 @@ def messages_in(ptx):
 @pytest.mark.parametrize(("dtype", "world", "arch"), [("bfloat16", 2, 90), ("float16", 8, 80)])
 def test_each_variant_of_flash_holds_its_own_fallback(dtype, world, arch):
     """In one process, where they share compiled helpers."""
+    seen = []
     for fallback in "stream", "packet", "push", "push2", "staged":
-        alone = check_variant(fallback, "allreduce", dtype, "sum", world, arch)
+        alone = messages_in(check_variant(fallback, "allreduce", dtype, "sum", world, arch))
         within = check_variant("flash", "allreduce", dtype, "sum", world, arch, fallback)
-        assert messages_in(within) == messages_in(alone), fallback
+        assert messages_in(within) == alone and alone not in seen, fallback
+        seen.append(alone)
 
 
 OTHERS = [
