@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from yali_numba.collectives import COLLECTIVES
-from yali_numba.measure.files import write_atomically
 from yali_numba.measure.machine import name_devices
 from yali_numba.measure.plot import Point, draw
+from yali_numba.util.files import write_atomically
 from yali_numba.util.sizes import format_size, parse_size
 
 from .results import Figure, load, number

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from yali_numba.measure.files import write_atomically
+from yali_numba.util.files import write_atomically
 
 FORMAT = 1
 

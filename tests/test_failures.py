@@ -17,13 +17,14 @@ from yali_numba.engine.internals import Internals
 from yali_numba.protocol.layout import TICKET
 
 from support.calls import Case, Prepared, run_case
+from support.internals import launch_of
 from support.reference import KERNELS
 
 
 def emulate_only(comm, call, ranks, times=1):
     """Launch a call on some ranks alone, as if the others' streams were stuck."""
     inside, first = Internals(comm), call.sends[0]
-    launch = inside.launch("allreduce", first.dtype, first.nbytes, "sum", 0, call.plan())
+    launch = launch_of(comm, "allreduce", first.dtype, first.nbytes, "sum", 0, call.plan())
     for rank in list(ranks) * times:
         inside.runtime.enqueue(launch, rank, describe(call.sends[rank]), describe(call.recvs[rank]))
     inside.runtime.scheduler.run()
@@ -64,7 +65,7 @@ def test_data_that_came_with_another_header_never_stays_in_recv(kernel, seed):
         inside, arrays = Internals(comm), [np.ones(64, "f4") for _ in range(2)]
         plan = comm.plan(64, "f4", kernel=kernel)
         for rank, op in enumerate(["sum", "max"]):
-            launch = inside.launch("allreduce", "f4", 256, op, 0, plan)
+            launch = launch_of(comm, "allreduce", "f4", 256, op, 0, plan)
             inside.runtime.enqueue(launch, rank, *[describe(arrays[rank])] * 2)
         inside.runtime.scheduler.run()
         with pytest.raises(yali.RankMismatch, match="same op"):
@@ -82,7 +83,7 @@ def test_two_calls_that_run_at_once_end_in_an_error_that_says_so(kernel, one_lab
             if one_label:
                 inside.runtime._labels = itertools.repeat(2)
             plan = comm.plan(64, "f4", kernel=kernel, lanes=2)
-            launch = inside.launch("allreduce", "f4", 256, "sum", 0, plan)
+            launch = launch_of(comm, "allreduce", "f4", 256, "sum", 0, plan)
             for stream, rank in itertools.product((0, 1), (0, 1)):
                 array = describe(np.full(64, 100**stream * (1 + rank), "f4"))
                 inside.runtime.enqueue(launch, rank, array, array, stream=stream)
@@ -95,7 +96,7 @@ def test_a_launch_whose_blocks_start_one_by_one_keeps_its_turn():
     """Between them none of its blocks is running, and another launch comes then."""
     with yali.Comm(["cpu"]) as comm:
         inside, array = Internals(comm), describe(np.ones(4, "f4"))
-        launch = inside.launch("allreduce", "f4", 16, "sum", 0, comm.plan(4, "f4", kernel="push"))
+        launch = launch_of(comm, "allreduce", "f4", 16, "sum", 0, comm.plan(4, "f4", kernel="push"))
         enqueue = inside.runtime.scheduler.enqueue
 
         def without_the_last_block(rank, grid):

@@ -13,6 +13,7 @@ from yali_numba.buffers.arrays import describe
 from yali_numba.engine.internals import Internals
 
 from support import reference
+from support.internals import launch_of
 from support.reference import KERNELS
 from support.standin import Violation, stand_in
 
@@ -45,7 +46,7 @@ def goes_direct(driver, comm, arrays):
 
 def launcher_for(comm, dtype, nbytes):
     inside = Internals(comm)
-    return inside.runtime.prepare(inside.launch("allreduce", dtype, nbytes, "sum"))
+    return inside.runtime.prepare(launch_of(comm, "allreduce", dtype, nbytes, "sum"))
 
 
 def transport_of(comm):

@@ -15,9 +15,9 @@ from .emulator.checker.faults import Fault
 from .emulator.trace.svg import to_svg
 from .engine.startup import check_devices, default_device, needing_cuda_packages, parse_device
 from .errors import YaliError
-from .measure.files import check_writable, write_atomically
 from .user_kernels.emulated import Schedule
 from .user_kernels.job import make_job, whole_number
+from .util.files import check_writable, write_atomically
 
 __all__ = ["Fault", "check", "launch"]
 

@@ -26,6 +26,7 @@ from yali_numba.emulator.loader import shipped_code
 from yali_numba.engine.internals import Internals
 
 from support import reference
+from support.internals import launch_of
 
 TABLE = Path(__file__).with_name("every_fallback.toml")
 LONG_SCHEDULES = 10_000
@@ -108,7 +109,7 @@ class Calls(RuleBasedStateMachine):
         op = arrays.ops[rng.integers(len(arrays.ops))]
         root = int(rng.integers(self.world)) if collective == "broadcast" else 0
         nbytes = max(arrays.sends[0].nbytes, arrays.recvs[0].nbytes)
-        return Internals(self.comm).launch(collective, dtype, nbytes, op, root, plan)
+        return launch_of(self.comm, collective, dtype, nbytes, op, root, plan)
 
     def queue(self, kernel, reuse, ranks=None):
         harness, rng = self.harness, self.rng
@@ -191,7 +192,7 @@ class Calls(RuleBasedStateMachine):
             harness.scheduler.timeouts_allowed = 1
         elif cause == "disagreement":
             stray = harness.array("a stray array", 5, "uint16")
-            launch = Internals(self.comm).launch("broadcast", "uint16", stray.nbytes)
+            launch = launch_of(self.comm, "broadcast", "uint16", stray.nbytes)
             harness.launch(odd, launch, stray, stray)
         ranks = [rank for rank in everyone if rank != odd or cause != "absence"]
         self.queue(kernel, False, ranks)

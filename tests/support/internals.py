@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from yali_numba.collectives import Message
 from yali_numba.engine.internals import Internals
+from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.layout import TICKET, TICKETS_PER_CALL
 
 
@@ -22,3 +24,9 @@ def skip_calls(comm, count):
             ticket += count * TICKETS_PER_CALL
             checked(cu.cuMemcpyHtoD(state + TICKET, ticket, 8))
             checked(cu.cuCtxSynchronize())
+
+
+def launch_of(comm, collective, dtype, nbytes, op=None, root=0, plan=None):
+    """What such a call would launch. `nbytes` is the size of the whole array."""
+    message = Message(collective, as_dtype(dtype), nbytes, comm.world_size)
+    return Internals(comm).calls.launch_for(message, op, root, plan)

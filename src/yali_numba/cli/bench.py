@@ -14,7 +14,6 @@ from ..collectives import COLLECTIVES
 from ..comm import DEFAULT_TIMEOUT
 from ..kernels import KERNELS
 from ..measure import report as text
-from ..measure.files import check_writable, write_atomically
 from ..measure.job import Job
 from ..measure.machine import describe_machine
 from ..measure.plot import check_can_plot, draw_sweep
@@ -24,6 +23,7 @@ from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
 from ..measure.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
 from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, check_op
 from ..protocol.layout import MAX_HIDDEN
+from ..util.files import check_writable, write_atomically
 from ..util.sizes import KiB, MiB, divide_up, format_size
 from .launcher import open_job
 from .options import (

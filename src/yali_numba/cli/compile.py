@@ -9,6 +9,7 @@ from typer import Option
 
 from ..collectives import COLLECTIVES, Message
 from ..compile import cache
+from ..engine.startup import needing_cuda_packages
 from ..errors import YaliError
 from ..kernels import KERNELS, LOCAL_NORM, variants_for
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
@@ -33,13 +34,8 @@ def compile(
     ] = None,
 ) -> None:
     """Compile kernels into the cache, as for a container image. Options take lists with commas."""
-    try:
+    with needing_cuda_packages():
         targets = targets_for(arch, ranks, datatype, op, collective)
-    except ModuleNotFoundError as error:
-        raise YaliError(
-            f"compiling needs the {error.name} package; in the project's folder, "
-            'run: pip install ".[cu13]" (or ".[cu12]" for a CUDA 12 driver)'
-        ) from error
     # Shipped kernels count for nothing here: the driver that will run them may refuse them.
     missing = [target for target in targets if not cache.holds(*target)]
     folder = cache.directory()

@@ -11,8 +11,7 @@ from ..emulator.checker.faults import Fault
 from ..emulator.checker.scenarios import Scenario, scenarios
 from ..emulator.trace.svg import to_svg
 from ..emulator.trace.timeline import Timeline
-from ..measure.files import check_writable, write_atomically
-from ..protocol.layout import SLOT_UNIT
+from ..util.files import check_writable, write_atomically
 
 
 def races(
@@ -57,8 +56,6 @@ def _replay_command(scenario: Scenario, fault: Fault) -> str:
 
 def _draw(scenario: Scenario, fault: Fault, path: Path) -> None:
     """Recording is slow, so only the schedule that went wrong is played again for it."""
-    harness = scenario.harness(fault.seed or 0)
-    timeline = Timeline(f"{scenario.name}, seed {fault.seed}", harness, SLOT_UNIT)
-    timeline.fault = scenario.fault(harness)
+    timeline = Timeline(scenario.name, scenario, scenario.harness(fault.seed or 0))
     write_atomically(path, to_svg(timeline).encode())
     print(f"wrote {path}")

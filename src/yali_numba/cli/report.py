@@ -15,9 +15,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer import Argument, Option
 
-from ..measure.files import check_writable, write_atomically
 from ..measure.machine import versions
 from ..protocol.layout import MAX_RANKS
+from ..util.files import check_writable, write_atomically
 from ..util.sizes import format_size
 from .anonymous import anonymised
 from .children import run_yali

@@ -15,9 +15,9 @@ from ..emulator.trace.chrome import to_chrome
 from ..emulator.trace.svg import to_svg
 from ..emulator.trace.timeline import Timeline
 from ..kernels import DEFAULT_KERNEL, KERNELS
-from ..measure.files import check_writable, write_atomically
 from ..protocol.dtypes import as_dtype
-from ..protocol.layout import MAX_RANKS, SLOT_UNIT
+from ..protocol.layout import MAX_RANKS
+from ..util.files import check_writable, write_atomically
 from .options import choice_option
 
 _MOST_TRAFFIC = 8192  # elements times ranks squared; more is slow to run, and too dense to read
@@ -110,8 +110,5 @@ def _expose(mutant: Mutant, first_seed: int) -> Timeline:
 
 
 def _record(scenario: Scenario, seed: int, mutant: Mutant | None, even: bool) -> Timeline:
-    harness = scenario.harness(seed, mutant, even=even)
     title = f"mutant {mutant.name}: {scenario.name}" if mutant else scenario.name
-    timeline = Timeline(f"{title}, seed {seed}", harness, SLOT_UNIT)
-    timeline.fault = scenario.fault(harness)
-    return timeline
+    return Timeline(title, scenario, scenario.harness(seed, mutant, even=even))

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from ..dispatch.table import parse_table, parse_value
 from ..dispatch.table_writer import format_table
-from ..measure.files import check_writable, write_atomically
 from ..measure.machine import describe_machine, name_devices
 from ..measure.testbed import ask_for_hardware_queues, open_testbed
 from ..measure.tuner import Tuner, Tuning
@@ -23,6 +22,7 @@ from ..measure.tuning import (
     sizes_to_tune,
     table_entries,
 )
+from ..util.files import check_writable, write_atomically
 from ..util.sizes import KiB
 from .launcher import detect_launcher, open_job
 from .options import Device, Register, Transport, note, on_leader, size_option

@@ -24,6 +24,7 @@ from typing import Any
 from ..errors import YaliError
 from ..kernels import KERNELS
 from ..protocol.variant import Variant
+from ..util.files import write_atomically
 from ..util.signals import interrupts_put_off
 from . import numba_settings
 from .claims import Claim
@@ -103,12 +104,10 @@ def _read(path: Path) -> bytes | None:
 
 
 def write(path: Path, cubin: bytes) -> None:
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft, content = Path(scratch) / path.name, zlib.compress(cubin)
-            draft.write_bytes(_seal(path, content) + content)
-            draft.replace(path)
+        content = zlib.compress(cubin)
+        write_atomically(path, _seal(path, content) + content)
 
 
 def holds(variant: Variant, arch: int) -> bool:

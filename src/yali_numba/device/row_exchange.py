@@ -1,4 +1,4 @@
-"""What push_norm and push2_norm share: which rows a block has, and sending them.
+"""What push_norm and push2_norm share: which rows a block has, and its loops over them.
 
 A block has whole rows, since a norm needs all of one. It sends all of them before it waits for any.
 No more blocks are launched than there are rows. With none, one block finds a row of no bytes.
@@ -14,10 +14,25 @@ from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .barrier import meet_peer
-from .lifecycle import admit_next_call, begin_call, call_number, end_call_with, explain_no_call
+from .lifecycle import (
+    NO_CALL,
+    admit_next_call,
+    begin_call,
+    call_number,
+    end_call_with,
+    explain_no_call,
+)
 from .mailbox import Vectors, in_rank_order, put_batch
 from .ptx import device
-from .rows import first_offset, in_row, is_aligned, poison_rows, position, read_batch
+from .rows import (
+    first_offset,
+    in_row,
+    is_aligned,
+    poison_rows,
+    position,
+    read_batch,
+    write_residual,
+)
 from .vectors import Vector
 
 # All that mailboxes hold is within this. A mask with it tells the compiler that 32 bits will do.
@@ -89,6 +104,25 @@ def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
             explain_no_call(call, number)
             return number
         row, offset, batch = row_ahead, offset_ahead, ahead
+
+
+@device
+def finish_rows(variant: Variant, call: NormCall, number: int, add_batch: Any) -> bool:
+    """`add_batch` gives a batch of the new residual, its weights, and whether its mail came."""
+    row = cuda.blockIdx.x
+    while has_row(call, row):
+        offset = first_offset()
+        while True:
+            call = ptx.reread(call)
+            residuals, weights, ok = add_batch(variant, call, number, row, offset)
+            number = number if ok else NO_CALL  # A thread that has failed waits for no more.
+            if not in_row(call, offset + variant.batch_bytes):
+                break
+            write_residual(variant, call, row, offset, residuals)
+            offset += variant.batch_bytes
+        variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+        row = next_row(row)
+    return number != NO_CALL
 
 
 @device

@@ -1,33 +1,32 @@
 """The host's twin of each primitive in `device/ptx`, which says what they mean."""
 
+import struct
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..protocol import arithmetic as floats
+from ..protocol import arithmetic
 from ..protocol.call import Call, NormCall
 from ..protocol.layout import COLUMNS, FLOAT, SOURCES, VECTOR, WORD
 from ..protocol.variant import Variant
-from . import arithmetic
-from .arithmetic import PAIR
 from .memory import BYTES, WORD_MASK, WORDS
 from .scheduler import Scheduler
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Pair = tuple[int, int]
+PAIR = struct.Struct("<QQ")
 
 
 class Primitives:
     # A parked thread wakes only when a word that it read has changed, so it must read the alarm.
     POLLS_PER_CHECK = 1
 
-    widen = staticmethod(arithmetic.widen)
-    combine = staticmethod(arithmetic.combine)
-    narrow = staticmethod(arithmetic.narrow)
-    reduce = staticmethod(arithmetic.reduce)
-    add_vectors = staticmethod(arithmetic.add_vectors)
+    sum_of_squares = staticmethod(arithmetic.sum_of_squares)
+    largest_magnitude = staticmethod(arithmetic.largest_magnitude)
+    weigh = staticmethod(arithmetic.weigh)
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -187,23 +186,33 @@ class Primitives:
                 self._scheduler.step()
                 thread.block.shared[offset : offset + VECTOR] = BYTES[address : address + VECTOR]
 
+    def widen(self, variant: Variant, vector: Pair) -> Any:
+        raw = PAIR.pack(vector[0] & WORD_MASK, vector[1] & WORD_MASK)
+        return arithmetic.widen(np.frombuffer(raw, variant.dtype.numpy)) if variant.op else vector
+
+    def combine(self, variant: Variant, total: Any, other: Any) -> Any:
+        return arithmetic.combine(variant.op, total, other)
+
+    def narrow(self, variant: Variant, total: Any) -> Any:
+        if not variant.reduces:
+            return total
+        return PAIR.unpack(arithmetic.narrow(variant.op, total, variant.world, variant.dtype.numpy))
+
+    def reduce(self, variant: Variant, vectors: list[Pair]) -> Any:
+        terms = [self.widen(variant, vector) for vector in vectors]
+        return self.narrow(variant, reduce(partial(self.combine, variant), terms))
+
+    def add_vectors(self, variant: Variant, left: Pair, right: Pair) -> Any:
+        return self.reduce(variant, [left, right])
+
     def float_from(self, bits: int) -> Any:
         return np.uint32(bits).view(np.float32)
 
     def bits_of(self, value: Any) -> int:
         return int(value.view(np.uint32))
 
-    def sum_of_squares(self, variant: Variant, total: Any) -> Any:
-        return floats.sum_of_squares(total)
-
-    def largest_magnitude(self, variant: Variant, total: Any, least: Any) -> Any:
-        return floats.largest_magnitude(total, least)
-
-    def weigh(self, variant: Variant, total: Any, factor: Any, weights: Any, bias: Any) -> Any:
-        return floats.weigh(total, factor, weights, bias)
-
     def quantise(self, variant: Variant, total: Any, scale: Any) -> int:
-        return int.from_bytes(floats.quantise(total, scale).tobytes(), "little")
+        return int.from_bytes(arithmetic.quantise(total, scale).tobytes(), "little")
 
     def load_shared_float(self, offset: int) -> Any:
         self._shared_access(offset, FLOAT, writes=False)
@@ -219,4 +228,4 @@ class Primitives:
             self._shared_access(offset + column * FLOAT, FLOAT, writes=False)
         raw = self._scheduler.thread.block.shared[offset : offset + min(count, COLUMNS) * FLOAT]
         columns = np.frombuffer(raw.ljust(COLUMNS * FLOAT, b"\0"), np.float32)
-        return floats.fold({"sum": np.add, "max": np.fmax}[op], columns)
+        return arithmetic.fold({"sum": np.add, "max": np.fmax}[op], columns)

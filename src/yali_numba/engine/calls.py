@@ -64,7 +64,7 @@ class Calls:
         plan: Any,
         scalars: Scalars = (),
     ) -> None:
-        """The hot path. In place, recv is given as send itself."""
+        """The hot path. `given` has each of the collective's arrays; in place, recv is send."""
         settings, repeated = (collective, op, root, plan, scalars), self._repeated
         same: SameTensors | None = None
         remembered: Resolved | None

@@ -18,7 +18,6 @@ from ..errors import CommClosed, YaliError
 from ..group.base import barrier
 from ..group.join import Membership
 from ..protocol.dtypes import Dtype, as_dtype
-from ..runtime.launch import Scalars
 from ..util.log import logger
 from .calls import Calls
 from .startup import Options, Resources, start
@@ -106,20 +105,11 @@ class Engine:
         _open.add(self)
         _close_with_worker(os.getpid())
 
-    def call(
-        self,
-        collective: str,
-        given: Sequence[Any],
-        op: Any,
-        root: Any,
-        stream: Any,
-        plan: Any,
-        scalars: Scalars = (),
-    ) -> None:
-        """The hot path. `given` has an argument for each array of the collective's spec."""
+    def call(self, *arguments: Any) -> None:
+        """The hot path: `Calls.make`, unless the Comm has failed or is closed."""
         if self._alarm[0]:
             self.check()
-        self.calls.make(collective, given, op, root, stream, plan, scalars)
+        self.calls.make(*arguments)
         if self.runtime.synchronous and self._alarm[0]:
             self.check()
 

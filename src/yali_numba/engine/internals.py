@@ -2,10 +2,6 @@
 
 from typing import Any
 
-from ..collectives import Message
-from ..dispatch.plan import Plan
-from ..protocol.dtypes import as_dtype
-from ..runtime.launch import Launch
 from .engine import Engine
 from .startup import check_timeout
 
@@ -24,16 +20,3 @@ class Internals:
         """For the calls made from now on. A graph keeps the timeout that it was captured with."""
         self.runtime.board.timeout = check_timeout(seconds)
         self.calls.forget()  # Each prepared launch holds the old one.
-
-    def launch(
-        self,
-        collective: str,
-        dtype: Any,
-        nbytes: int,
-        op: str | None = None,
-        root: int = 0,
-        plan: Plan | None = None,
-    ) -> Launch:
-        """What such a call would launch. `nbytes` is the size of the whole array."""
-        message = Message(collective, as_dtype(dtype), nbytes, self.calls.world)
-        return self.calls.launch_for(message, op, root, plan)

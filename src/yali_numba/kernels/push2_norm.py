@@ -8,32 +8,18 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.lifecycle import NO_CALL
-from ..device.mailbox import (
-    Mail,
-    empty_all,
-    mailbox_offset,
-    put_all,
-    take_all,
-    take_batch,
-)
+from ..device.mailbox import Mail, empty_all, mailbox_offset, put_all, take_all, take_batch
 from ..device.ptx import device
 from ..device.row_exchange import (
+    finish_rows,
     has_row,
     next_in_block,
-    next_row,
     padded_position,
     run_call,
     send_rows,
     sum_of,
 )
-from ..device.rows import (
-    first_offset,
-    in_row,
-    position,
-    read_in_row,
-    write_in_row,
-    write_residual,
-)
+from ..device.rows import first_offset, in_row, position, read_in_row, write_in_row
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -51,7 +37,7 @@ def exchange_in_two_shots(variant: Variant, call: NormCall) -> tuple[int, bool]:
     # Not among the arguments: from 3.12, Python would copy a function's last call into both arms.
     # A thread that has failed would then wait at other barriers than the rest of its block.
     awaited = number if ok else NO_CALL
-    return number, receive_rows(variant, call, awaited)
+    return number, finish_rows(variant, call, awaited, receive_batch)
 
 
 @device
@@ -119,23 +105,13 @@ def add_mail(variant: Variant, index: int, mail: Batch, sums: Batch, residuals: 
 
 
 @device
-def receive_rows(variant: Variant, call: NormCall, number: int) -> bool:
-    row = cuda.blockIdx.x
-    while has_row(call, row):
-        offset = first_offset()
-        while True:
-            call = ptx.reread(call)
-            mail = ptx.for_each_in_batch(variant, mail_from_owner, call, number, row, offset)
-            residuals = ptx.for_each_in_batch(variant, read_residual, call, row, offset, mail)
-            weights = variant.norm.read_weights(variant, call, offset)
-            sums, ok = take_batch(variant, call, mail)
-            number = number if ok else NO_CALL  # A thread that has failed waits for no more.
-            residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)
-            ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
-            if not in_row(call, offset + variant.batch_bytes):
-                break
-            write_residual(variant, call, row, offset, residuals)
-            offset += variant.batch_bytes
-        variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
-        row = next_row(row)
-    return number != NO_CALL
+def receive_batch(
+    variant: Variant, call: NormCall, number: int, row: int, offset: int
+) -> tuple[Batch, Batch, bool]:
+    mail = ptx.for_each_in_batch(variant, mail_from_owner, call, number, row, offset)
+    residuals = ptx.for_each_in_batch(variant, read_residual, call, row, offset, mail)
+    weights = variant.norm.read_weights(variant, call, offset)
+    sums, ok = take_batch(variant, call, mail)
+    residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)
+    ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
+    return residuals, weights, ok

@@ -9,23 +9,8 @@ from ..device import ptx
 from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no_call
 from ..device.mailbox import Mail, mailbox_offset, put_batch, take_batch
 from ..device.ptx import device
-from ..device.row_exchange import (
-    has_row,
-    next_row,
-    padded_position,
-    run_call,
-    send_rows,
-    sum_of,
-    workers,
-)
-from ..device.rows import (
-    add_residual,
-    first_offset,
-    in_row,
-    position,
-    read_batch,
-    write_residual,
-)
+from ..device.row_exchange import finish_rows, padded_position, run_call, send_rows, sum_of, workers
+from ..device.rows import add_residual, first_offset, in_row, position, read_batch
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -41,7 +26,7 @@ def exchange_in_one_shot(variant: Variant, call: NormCall) -> tuple[int, bool]:
     if call.aligned and call.tokens == workers() and not in_row(call, variant.batch_bytes):
         return exchange_one_batch(variant, call)
     number = send_rows(variant, call, mail_with_all)
-    return number, finish_rows(variant, call, number)
+    return number, finish_rows(variant, call, number, add_batch)
 
 
 @device
@@ -91,20 +76,9 @@ def add_sums(
 
 
 @device
-def finish_rows(variant: Variant, call: NormCall, number: int) -> bool:
-    row = cuda.blockIdx.x
-    while has_row(call, row):
-        offset = first_offset()
-        while True:
-            call = ptx.reread(call)
-            ours = read_batch(variant, call, call.send + position(call, row, offset), offset)
-            mail = ptx.for_each_in_batch(variant, mail_with_all, call, number, row, offset)
-            residuals, weights, ok = add_sums(variant, call, row, offset, mail, ours)
-            number = number if ok else NO_CALL  # A thread that has failed waits for no more.
-            if not in_row(call, offset + variant.batch_bytes):
-                break
-            write_residual(variant, call, row, offset, residuals)
-            offset += variant.batch_bytes
-        variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
-        row = next_row(row)
-    return number != NO_CALL
+def add_batch(
+    variant: Variant, call: NormCall, number: int, row: int, offset: int
+) -> tuple[Batch, Batch, bool]:
+    ours = read_batch(variant, call, call.send + position(call, row, offset), offset)
+    mail = ptx.for_each_in_batch(variant, mail_with_all, call, number, row, offset)
+    return add_sums(variant, call, row, offset, mail, ours)

@@ -40,7 +40,7 @@ def choose_scale(variant: Variant, call: NormCall, row: int, factor: Any) -> Any
     largest, offset = float32(0), first_offset()
     while offset < call.row_bytes:
         values = variant.norm.read_normed(variant, call, row, offset, factor)
-        largest = ptx.largest_magnitude(variant, values, largest)
+        largest = ptx.largest_magnitude(values, largest)
         offset = ptx.opaque(offset + variant.tile_bytes)
     ptx.store_shared_float(MAXIMA + cuda.threadIdx.x * FLOAT, largest)
     # Every thread needs every other's.

@@ -29,7 +29,7 @@ def read_weights(variant: Variant, call: NormCall, offset: int) -> Batch:
 @device
 def accumulate(variant: Variant, index: int, offset: int, residuals: Batch) -> None:
     """Add a vector's squares to its column. A kernel brings a row's vectors in order."""
-    squares = ptx.sum_of_squares(variant, ptx.widen(variant, residuals[index]))
+    squares = ptx.sum_of_squares(ptx.widen(variant, residuals[index]))
     offset += index * variant.tile_bytes
     column = SQUARES + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
     if int32(offset) >= COLUMNS * VECTOR:
@@ -80,7 +80,7 @@ def filled_columns(variant: Variant, call: NormCall) -> int:
 @device
 def normed(variant: Variant, call: NormCall, residual: Vector, weight: Vector, factor: Any) -> Any:
     values, weights = ptx.widen(variant, residual), ptx.widen(variant, weight)
-    return ptx.weigh(variant, values, factor, weights, ptx.float_from(call.weight_bias))
+    return ptx.weigh(values, factor, weights, ptx.float_from(call.weight_bias))
 
 
 @device

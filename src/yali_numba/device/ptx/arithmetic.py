@@ -22,7 +22,9 @@ def _total_type(of: VariantType) -> Any:
     return types.UniTuple(getattr(types, name), 16 // variant.itemsize)
 
 
-def _widen(builder: Any, of: VariantType, vector: Any) -> Any:
+@primitive(_total_type)
+def widen(builder: Any, of: VariantType, vector: Any) -> Any:
+    """Start a total from a vector."""
     variant = of.variant
     if not variant.reduces or variant.itemsize == 1:
         return vector
@@ -61,7 +63,8 @@ def _combine_bytes(builder: Any, variant: Variant, total: Any, other: Any) -> An
     return _each_byte(builder, builder.mul if variant.op == "prod" else extreme, total, other)
 
 
-def _combine(builder: Any, of: VariantType, total: Any, other: Any) -> Any:
+@primitive(_total_type)
+def combine(builder: Any, of: VariantType, total: Any, other: Any) -> Any:
     """Apply the op element by element. `.rn` keeps the assembler from fusing or reordering."""
     kind, op = total[0].type, of.variant.op
     pairs = list(zip(total, other, strict=True))
@@ -104,7 +107,8 @@ def _round_pair(of: VariantType) -> str:
     )
 
 
-def _narrow(builder: Any, of: VariantType, total: Any) -> Any:
+@primitive(PAIR)
+def narrow(builder: Any, of: VariantType, total: Any) -> Any:
     """Finish a total into a vector: divide for avg, then round once."""
     variant = of.variant
     if variant.op == "avg":
@@ -124,22 +128,6 @@ def _narrow(builder: Any, of: VariantType, total: Any) -> Any:
     return [asm(builder, join, [I64], *total[i : i + 2], pure=True) for i in (0, 2)]
 
 
-@primitive(_total_type)
-def widen(builder: Any, of: VariantType, vector: Any) -> Any:
-    """Start a total from a vector."""
-    return _widen(builder, of, vector)
-
-
-@primitive(_total_type)
-def combine(builder: Any, of: VariantType, total: Any, other: Any) -> Any:
-    return _combine(builder, of, total, other)
-
-
-@primitive(PAIR)
-def narrow(builder: Any, of: VariantType, total: Any) -> Any:
-    return _narrow(builder, of, total)
-
-
 @primitive(types.int64)
 def at_least_one(builder: Any, word: Any) -> Any:
     """The word, or 1 if all its 64 bits are zero."""
@@ -148,13 +136,13 @@ def at_least_one(builder: Any, word: Any) -> Any:
 
 @primitive(PAIR)
 def reduce(builder: Any, of: VariantType, vectors: Any) -> Any:
-    """All three, over a vector from each rank, in rank order."""
+    """Widen, combine and narrow a vector from each rank, in rank order."""
     if not of.variant.reduces:
         return cgutils.unpack_tuple(builder, vectors[0])
-    total, *others = (_widen(builder, of, cgutils.unpack_tuple(builder, v)) for v in vectors)
+    total, *others = (widen.emit(builder, of, cgutils.unpack_tuple(builder, v)) for v in vectors)
     for other in others:
-        total = _combine(builder, of, total, other)
-    return _narrow(builder, of, total)
+        total = combine.emit(builder, of, total, other)
+    return narrow.emit(builder, of, total)
 
 
 @primitive(PAIR)
@@ -165,8 +153,8 @@ def add_vectors(builder: Any, of: VariantType, left: Any, right: Any) -> Any:
     """
     name = {"float16": "f16x2", "bfloat16": "bf16x2"}.get(of.variant.dtype.name)
     if name is None or (name == "bf16x2" and of.arch < 90):
-        total = _combine(builder, of, _widen(builder, of, left), _widen(builder, of, right))
-        return _narrow(builder, of, total)
+        terms = widen.emit(builder, of, left), widen.emit(builder, of, right)
+        return narrow.emit(builder, of, combine.emit(builder, of, *terms))
     text = "{ .reg .b32 a, b, c, d; mov.b64 {a, b}, $1; mov.b64 {c, d}, $2; "
     text += f"add.rn.{name} a, a, c; add.rn.{name} b, b, d; mov.b64 $0, {{a, b}}; }}"
     return [asm(builder, text, [I64], *pair, pure=True) for pair in zip(left, right, strict=True)]

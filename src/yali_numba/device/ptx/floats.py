@@ -10,7 +10,6 @@ from typing import Any
 from numba.cuda import types
 
 from ...protocol.layout import COLUMNS, FLOAT, WARP
-from .arithmetic import _total_type
 from .intrinsics import F32, I32, I64, VariantType, asm, primitive
 from .memory import _shared
 
@@ -39,20 +38,20 @@ def bits_of(builder: Any, value: Any) -> Any:
 
 
 @primitive(types.float32)
-def sum_of_squares(builder: Any, of: VariantType, total: Any) -> Any:
+def sum_of_squares(builder: Any, total: Any) -> Any:
     squares = [_step(builder, "mul.rn", value, value) for value in total]
     return _fold(partial(_step, builder, "add.rn"), squares)
 
 
 @primitive(types.float32)
-def largest_magnitude(builder: Any, of: VariantType, total: Any, least: Any) -> Any:
+def largest_magnitude(builder: Any, total: Any, least: Any) -> Any:
     """At least `least`. A NaN does not count."""
     sizes = [asm(builder, "abs.f32 $0, $1;", [F32], value, pure=True) for value in total]
     return _step(builder, "max", least, _fold(partial(_step, builder, "max"), sizes))
 
 
-@primitive(_total_type)
-def weigh(builder: Any, of: VariantType, total: Any, factor: Any, weights: Any, bias: Any) -> Any:
+@primitive(lambda total_type: total_type)
+def weigh(builder: Any, total: Any, factor: Any, weights: Any, bias: Any) -> Any:
     """`(total * factor) * (bias + weights)`, element by element."""
     step = partial(_step, builder)
     return [

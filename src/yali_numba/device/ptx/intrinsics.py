@@ -139,7 +139,9 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
             return returned(types.StarArgTuple.from_types(arguments)), codegen
 
         typer.__name__ = emit.__name__
-        return intrinsic(typer)
+        made = intrinsic(typer)
+        made.emit = emit  # for other primitives to build on
+        return made
 
     return decorate
 

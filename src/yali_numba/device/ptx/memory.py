@@ -119,7 +119,7 @@ def load_sources(builder: Any, of: VariantType, offset: Any, stride: Any, room: 
     NVVM does not unroll so long a loop, and each source would then wait for the one before.
     """
     places = [I64(SOURCES + source * WORD) for source in range(of.variant.sources)]
-    addresses = [builder.add(_load_shared(builder, place), offset) for place in places]
+    addresses = [builder.add(load_shared.emit(builder, place), offset) for place in places]
     # Rows straddle lines. In place, stores to them are slow unless the cache fetched them whole.
     hint = ".L2::256B" if of.arch >= 80 else ""
     vectors = [_load_elements(builder, of, address, stride, room, hint) for address in addresses]
@@ -152,13 +152,9 @@ def _shared(builder: Any, offset: Any) -> Any:
     return builder.add(builder.ptrtoint(memory, I32), builder.trunc(offset, I32))
 
 
-def _load_shared(builder: Any, offset: Any) -> Any:
-    return asm(builder, "ld.shared.u64 $0, [$1];", [I64], _shared(builder, offset))
-
-
 @primitive(types.int64)
 def load_shared(builder: Any, offset: Any) -> Any:
-    return _load_shared(builder, offset)
+    return asm(builder, "ld.shared.u64 $0, [$1];", [I64], _shared(builder, offset))
 
 
 @primitive(types.void)

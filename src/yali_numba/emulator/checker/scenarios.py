@@ -274,6 +274,7 @@ def scenarios() -> Iterator[Scenario]:
     yield Scenario("a rank leaves", 2, partial(_leave, exercise=Exercise("packet", 4)))
     for exercise in Exercise("push", 64, lanes=2), Exercise("staged", 32):
         yield Scenario(f"{exercise}, twice at once", 2, partial(_overlap, exercise=exercise))
+    yield plain_scenario(1, Exercise("staged_norm", 64, "allreduce_rmsnorm"))  # as after NCCL
     for kernel in "push_norm", "push2_norm", "staged_norm":
         # A block has several rows, or rounds, and the third call has the first one's buffer.
         rows = Exercise(kernel, 192, "allreduce_rmsnorm", tokens=3)

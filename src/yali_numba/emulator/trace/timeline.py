@@ -1,9 +1,10 @@
 """A recording of the shipped kernels, labelled by their steps, with the slots of their rings."""
 
 from ...kernels import KERNELS
-from ...protocol.layout import RING_SLOTS, RINGS, VECTOR, WORKSPACE_BYTES
+from ...protocol.layout import RING_SLOTS, RINGS, SLOT_UNIT, VECTOR, WORKSPACE_BYTES
 from ..checker.access import Access
 from ..checker.harness import Harness
+from ..checker.scenarios import Scenario
 from ..checker.shadow import Version
 from ..runtime import THREADS
 from .recording import COPY, OTHER, REDUCE, SIGNAL, WAIT, Recording, Row, SlotUse
@@ -23,11 +24,13 @@ _STEPS = {
 class Timeline(Recording):
     kinds = WAIT, SIGNAL, COPY, REDUCE, OTHER
 
-    def __init__(self, title: str, harness: Harness, slot_bytes: int) -> None:
-        super().__init__(title, harness.model, harness.scheduler, THREADS)
-        self._harness, self._slot_bytes = harness, slot_bytes
+    def __init__(self, title: str, scenario: Scenario, harness: Harness) -> None:
+        """Play the scenario, and record it."""
+        super().__init__(f"{title}, seed {harness.seed}", harness.model, harness.scheduler, THREADS)
+        self._harness = harness
         self._steps = all_steps()
         self._in_slot: dict[tuple[int, int], SlotUse] = {}
+        self.fault = scenario.fault(harness)
 
     def _activity(self, access: Access) -> tuple[str, str]:
         if not access.thread.block.grid.overlaps:
@@ -50,7 +53,7 @@ class Timeline(Recording):
         receiver, offset = divmod(access.address - runtime.workspaces.address, WORKSPACE_BYTES)
         if not 0 <= receiver < world or offset < RINGS:
             return
-        index = (offset - RINGS) // self._slot_bytes
+        index = (offset - RINGS) // SLOT_UNIT
         use = self._in_slot.get((receiver, index))
         if access.writes and (use is None or use.reads):
             row = Row(receiver, access.thread.block.index)

@@ -1,4 +1,4 @@
-"""Writing results so that a failure never costs the file that was there, or a finished run."""
+"""Writing files so that a failure never costs the file that was there, or a finished run."""
 
 import os
 import tempfile
