@@ -413,30 +413,33 @@ def an_async_call_on_the_cpu_returns_before_its_peers_come(rank):
                 same(x, reduction(everyones(rank), 0))
 
 
-def cpu_tensors_behave_alike_at_every_size(rank):
-    n, inf, nan = rank.world, float("inf"), float("nan")
+def reductions_that_gloo_has_give_gloos_bits(rank):
+    """The default group is a plain gloo one."""
+    drawn = torch.randn(200, generator=torch.Generator().manual_seed(rank.rank))
+    drawn[rank.rank], drawn[-1] = torch.nan, -0.0 if rank.rank else 0.0
+    with yali_group(rank) as group:
+        for dtype in torch.float16, torch.bfloat16, torch.float32:
+            for op in Op.SUM, Op.PRODUCT, Op.MIN, Op.MAX:
+                ours, gloos = (drawn.to(dtype, copy=True) for _ in range(2))
+                dist.all_reduce(ours, op, group)
+                dist.all_reduce(gloos, op)
+                same(ours.view(torch.uint8), gloos.view(torch.uint8))
 
-    def reduced(rows, op, dtype, count):
-        x = torch.tensor(rows[min(rank.rank, len(rows) - 1)], dtype=dtype).repeat(count)
-        dist.all_reduce(x, op, group)
-        same(x, x[: len(rows[0])].repeat(count))
-        return x[: len(rows[0])]
+
+def cpu_tensors_have_averages_and_copies_of_any_dtype(rank):
+    n = rank.world
+
+    def average(row, dtype, count):
+        x = torch.tensor(row, dtype=dtype).repeat(count)
+        dist.all_reduce(x, Op.AVG, group)
+        return x.tolist()
 
     with yali_group(rank) as group, expect_kernels(group, ran=False):
         for count in 1, 20_000:
-            for dtype in torch.float16, torch.bfloat16, torch.float32, torch.float64:
-                rows = [[nan, 1, -0.0, 0, -inf, -3], [1, -nan, 0, -0.0, inf, -2]]
-                low, high = (reduced(rows, op, dtype, count) for op in (Op.MIN, Op.MAX))
-                same(low, torch.tensor([nan, nan, 0, 0, -inf, -3], dtype=dtype))
-                same(high, torch.tensor([nan, nan, 0, 0, inf, -2], dtype=dtype))
-                assert low[2:4].signbit().all() and not high[2:4].signbit().any()
-            assert reduced([[60000]], Op.AVG, torch.float16, count).item() == 60000
-            assert reduced([[-1 - n, 1 + n], [0, 0]], Op.AVG, torch.int32, count).tolist() == [
-                -1,
-                1,
-            ]
-            once = torch.tensor(256.0 + n - 1).bfloat16()
-            assert reduced([[256], [1]], Op.SUM, torch.bfloat16, count) == once
+            assert average([60000], torch.float16, count) == [60000] * count  # The sum overflows.
+            assert average([2 * rank.rank], torch.bfloat16, count) == [n - 1] * count
+            row = [0, 0] if rank.rank else [-1 - n, 1 + n]
+            assert average(row, torch.int32, count) == [-1, 1] * count
 
             for dtype in torch.int16, torch.float8_e5m2, torch.bool, torch.float32:
                 wanted = everyones(rank, count).sub(1).to(dtype)
@@ -676,7 +679,8 @@ ON_GLOO = [
     ranks_may_all_send_before_they_receive,
     a_comm_takes_a_functional_result,
     an_async_call_on_the_cpu_returns_before_its_peers_come,
-    cpu_tensors_behave_alike_at_every_size,
+    reductions_that_gloo_has_give_gloos_bits,
+    cpu_tensors_have_averages_and_copies_of_any_dtype,
     a_list_of_backends_means_what_it_says,
 ]
 ON_THE_EMULATOR = [a_split_group_is_ours_too, aborting_a_group_ends_its_peers_calls]

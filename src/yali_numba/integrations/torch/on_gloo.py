@@ -1,7 +1,7 @@
-"""Calls on CPU tensors: gloo makes them, and we add what it lacks beside our kernels.
+"""Calls on CPU tensors: gloo makes them, and we add what it lacks.
 
-That is: strided views, copies of any dtype and shape, `avg`, NaN in `min` and `max`, and 16-bit
-floats that round once. A call that needs none of these goes to gloo untouched.
+That is: strided views, copies of any dtype and shape, and `avg`. A call that needs none of these
+goes to gloo untouched.
 """
 
 from collections.abc import Callable
@@ -16,11 +16,8 @@ from .operations import Call, c10d
 from .tensors import with_dense_tensors
 from .work import Joined
 
-_CACHED_ELEMENTS = 1 << 16  # few enough that several passes over them stay in the cache
-_HALVES = (torch.float16, torch.bfloat16)
-_INTEGER_OF = {torch.float32: torch.int32, torch.float64: torch.int64}
-_FLOATS = {*_HALVES, *_INTEGER_OF}
-_NATIVE = {*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64}
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_GLOO_DTYPES = {*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
 def run(gloo: Any, call: Call) -> Any:
@@ -46,13 +43,13 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _broadcast(gloo: Any, call: Call) -> Any:
-    return (_as_it_is if call.outputs[0].dtype in _NATIVE else _as_bytes)(gloo, call)
+    return (_as_it_is if call.outputs[0].dtype in _GLOO_DTYPES else _as_bytes)(gloo, call)
 
 
 def _allgather_to_list(gloo: Any, call: Call) -> Any:
     first = call.tensors[0]
-    native = first.dtype in _NATIVE and all(each.shape == first.shape for each in call.tensors)
-    return (_as_it_is if native or not has_equal_parts(call) else _as_bytes)(gloo, call)
+    fits = first.dtype in _GLOO_DTYPES and all(each.shape == first.shape for each in call.tensors)
+    return (_as_it_is if fits or not has_equal_parts(call) else _as_bytes)(gloo, call)
 
 
 def _allgather(gloo: Any, call: Call) -> Any:
@@ -79,26 +76,17 @@ def _pairs(
     return pairs
 
 
-def _needs_help(dtype: torch.dtype, op: str | None, world: int) -> bool:
-    if op == "avg":
-        return dtype in _NATIVE
-    if op in ("min", "max"):
-        return dtype in _FLOATS
-    return op in ("sum", "prod") and dtype in _HALVES and world > 2  # Two ranks round only once.
-
-
 def _allreduce(gloo: Any, call: Call) -> Any:
-    tensors, op, world = call.outputs, call.op, gloo.size()
+    tensors = call.outputs
     if call.operation is operations.ALLREDUCE and len(tensors) > 1:  # gloo reduces them together.
         return _as_it_is(gloo, call)
-    dtypes = {tensor.dtype for tensor in tensors}
-    if len(dtypes) == 1 and not _needs_help(tensors[0].dtype, op, world):
+    if call.op != "avg" and len({tensor.dtype for tensor in tensors}) == 1:
         return _as_it_is(gloo, call)
     return Joined([_reduce(gloo, call, each, each, slice(None)) for each in tensors], tensors)
 
 
 def _reduce_scatter(gloo: Any, call: Call) -> Any:
-    """As gloo does it, by reducing the whole. Its own way gives no future, which DDP hooks need."""
+    """An all-reduce and a slice, like gloo's own, but with the future that DDP's hooks need."""
     wholes, rank = call.inputs, gloo.rank()
     if call.operation is operations.REDUCE_SCATTER:
         if not has_equal_parts(call):
@@ -113,43 +101,20 @@ def _reduce_scatter(gloo: Any, call: Call) -> Any:
 
 def _reduce(gloo: Any, call: Call, send: Tensor, recv: Tensor, wanted: slice) -> Joined:
     """Reduce all ranks' `send`, and put the `wanted` elements in `recv`."""
-    op, world, opts = call.op, gloo.size(), c10d.AllreduceOptions()
-    helped = _needs_help(send.dtype, op, world)
-    averages, orders = helped and op == "avg", helped and op in ("min", "max")
+    averages, opts = call.op == "avg" and send.dtype in _GLOO_DTYPES, c10d.AllreduceOptions()
     opts.reduceOp = c10d.ReduceOp.SUM if averages else call.opts.reduceOp
     opts.timeout = call.opts.timeout
-    wide = torch.float32 if helped and send.dtype in _HALVES else send.dtype
-    values = send.detach().to(wide, copy=send is not recv).contiguous().view(-1)
-    sent = _turn_into_keys(values, op) if orders else values
+    # A sum of float16 may overflow where the average does not.
+    dtype = torch.float32 if averages and send.dtype is torch.float16 else send.dtype
+    values = send.detach().to(dtype, copy=send is not recv).contiguous().view(-1)
+    world, result = gloo.size(), values[wanted]
 
     def finish() -> None:
-        result = values[wanted]
-        if orders:
-            _flip_negatives(sent[wanted])
-        elif averages:
-            result.div_(world, rounding_mode=None if wide.is_floating_point else "trunc")
+        if averages:
+            result.div_(world, rounding_mode=None if dtype.is_floating_point else "trunc")
         recv.detach().copy_(result.view(recv.shape))
 
-    return Joined([gloo.allreduce([sent], opts)], [recv], finish)
-
-
-def _turn_into_keys(values: Tensor, op: str | None) -> Tensor:
-    """In place: integers in the order of these floats, with -0 below +0. NaN gets the winner."""
-    keys = values.view(_INTEGER_OF[values.dtype])
-    # Looking for one is quicker than making a mask, which few calls need.
-    nans = values.isnan() if values.numel() and values.sum().isnan() else None
-    _flip_negatives(keys)
-    if nans is not None:
-        limits = torch.iinfo(keys.dtype)
-        keys.masked_fill_(nans, limits.max if op == "max" else limits.min)
-    return keys
-
-
-def _flip_negatives(bits: Tensor) -> None:
-    """From sign and magnitude to two's complement, or back."""
-    limits = torch.iinfo(bits.dtype)
-    for part in torch.split(bits, _CACHED_ELEMENTS):
-        part.bitwise_xor_((part >> limits.bits - 1).bitwise_and_(limits.max))
+    return Joined([gloo.allreduce([values], opts)], [recv], finish)
 
 
 _WAYS: dict[operations.Operation, Callable[[Any, Call], Any]] = {
