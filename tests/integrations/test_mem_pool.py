@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import yali_numba as yali
+from yali_numba.util import torch_private
 
 from support.launch import launch, scenarios_in
 from support.scripts import run_python
@@ -123,7 +124,7 @@ def pools_on_the_stand_in(monkeypatch):
         return slabs[-1]
 
     monkeypatch.setattr(slab_module, "Slab", new_slab)
-    monkeypatch.setattr(torch._C, "_cuda_customAllocator", lambda *both: both, raising=False)
+    monkeypatch.setitem(vars(torch_private), "cuda_customAllocator", lambda *both: both)
     monkeypatch.setattr(torch.cuda, "MemPool", MemPool)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import yali_numba as yali
+from yali_numba.util import torch_private
 
 from support.hybrid import assert_all_passed, each_process_is_a_host_to_nccl
 from support.launch import launch, run
@@ -227,7 +228,7 @@ def test_a_barrier_waits_for_the_gpus_in_use_and_touches_no_other(monkeypatch):
             patch.setattr(torch.cuda, "is_initialized", lambda: True)
             patch.setattr(torch.cuda, "device_count", lambda: 4)
             patch.setattr(torch.cuda, "current_stream", current_stream)
-            patch.setattr(torch._C, "_cuda_hasPrimaryContext", (2).__eq__, raising=False)
+            patch.setitem(vars(torch_private), "cuda_hasPrimaryContext", (2).__eq__)
             dist.barrier()
     finally:
         dist.destroy_process_group()

@@ -116,6 +116,8 @@ def a_strided_view_gets_the_result_and_spares_its_neighbours(rank):
         (torch.float32, lambda x, **o: dist.reduce_scatter_tensor(x, column(x.repeat(n)), **o)),
         (torch.float32, pass_on),
     ]  # fmt: skip
+    if hasattr(dist, "gather_single"):
+        calls += [(torch.float32, lambda x, **o: dist.gather_single(column(x[:2] + 1), x, 1, **o))]
     if rank.device == "cpu":
         calls += [(torch.uint8, dist.all_reduce)]
         calls += [(torch.int32, lambda x, **o: dist.all_reduce(x, Op.BOR, **o))]
@@ -162,6 +164,7 @@ def ranks_may_all_send_before_they_receive(rank):
     with yali_group(rank) as group:
         for turn in range(2):
             ours, theirs = values(rank, rank.rank + turn, count), values(rank, 9, 2 * count)[::2]
+            ours.requires_grad_(bool(turn))  # Then the call goes through torch's dispatcher.
             batch = [
                 dist.P2POp(dist.isend, ours, after, group),
                 dist.P2POp(dist.irecv, theirs, before, group),

@@ -11,15 +11,12 @@ from functools import cache
 from typing import Any
 
 from ..protocol.collectives import CollectiveSpec
-
-
-def _base_of(tensor: Any) -> Any:
-    return tensor if tensor._base is None else tensor._base
+from ..util import torch_private as private
 
 
 def has_history(tensor: Any) -> bool:
     """A leaf has none, and writing it only gives it a new value, as an optimiser does."""
-    base = _base_of(tensor)
+    base = private.base_of(tensor)
     return bool(base.requires_grad and not base.is_leaf)
 
 
@@ -29,7 +26,7 @@ class Autograd:
     def __init__(self, ranks: Sequence[int], *, refuses_gradients: bool = True) -> None:
         self._torch: Any = sys.modules["torch"]
         self._ranks, self._refuses_gradients = ranks, refuses_gradients
-        self.bump_versions: Callable[[Sequence[Any]], None] = self._torch._C._increment_version
+        self.bump_versions: Callable[[Sequence[Any]], None] = private.increment_version
 
     def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> bool:
         """Returns whether, in any mode, there is no more to do than to bump the versions."""
@@ -51,13 +48,13 @@ class Autograd:
 
 def _refuse_gradients(collective: str, written: Sequence[Any], sources: Sequence[Any]) -> None:
     # Whole arrays, since torch refuses to give some views a history once their base is written.
-    bases = {id(base): base for base in map(_base_of, written)}
-    sources = list(map(_base_of, sources))
+    bases = {id(base): base for base in map(private.base_of, written)}
+    sources = list(map(private.base_of, sources))
     for base in bases.values():
         if not (base.is_floating_point() or base.is_complex()) or base.is_inference():
             continue
         # One refusal is enough. More would keep the graph of every step for as long as the tensor.
-        is_refused = isinstance(base.grad_fn, _refusal()._backward_cls)
+        is_refused = hasattr(base.grad_fn, "yali_collective")
         if not is_refused and (has_history(base) or not base.requires_grad):
             _refusal().apply(collective, base, *sources)
 
@@ -67,15 +64,15 @@ def _refusal() -> Any:
     class WrittenByYali(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, collective: str, written: Any, *sources: Any) -> Any:
-            ctx.collective = collective
+            ctx.yali_collective = collective
             ctx.mark_dirty(written)
             return written
 
         @staticmethod
         def backward(ctx: Any, gradient: Any) -> None:
             raise RuntimeError(
-                f"Comm.{ctx.collective} wrote a tensor on the way to this gradient, and has no "
-                "gradient itself; use the ops in yali_numba.torch, which have one, or make the "
+                f"Comm.{ctx.yali_collective} wrote a tensor on the way to this gradient, and has "
+                "no gradient itself; use the ops in yali_numba.torch, which have one, or make the "
                 "call under torch.no_grad(), on detached tensors or in an autograd.Function"
             )
 

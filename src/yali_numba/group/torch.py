@@ -5,11 +5,12 @@ import weakref
 from typing import Any
 
 from ..errors import CommTimeout, YaliError
+from ..util import torch_private as private
 from .carrier import Round, RoundCarrier
 from .departures import Departures, gloo_of
 from .store_prefix import FreshPrefix
 
-# They outlive the attempts that fail. A group that is made again is another object.
+# By group, so that a set-up that timed out can be tried again from where it stopped.
 _prefixes: "weakref.WeakKeyDictionary[Any, FreshPrefix]" = weakref.WeakKeyDictionary()
 
 
@@ -66,20 +67,24 @@ class StoreCarrier(RoundCarrier):
         return [bytes(self.store.get(key)) for key in self._keys]
 
 
+def own_group(group: Any) -> Any:
+    """A user's argument as a group that this process is in. None stands for the default group."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_initialized():
+        raise ValueError("there is no process group yet; call torch.distributed.init_process_group")
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not in the group; only its members make this call")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch ProcessGroup, not a {type(group).__name__}")
+    return dist.group.WORLD if group is None else group
+
+
 class TorchCarrier(StoreCarrier):
     def __init__(self, group: Any) -> None:
-        dist = sys.modules.get("torch.distributed")
-        if dist is None or not dist.is_initialized():
-            raise ValueError("call torch.distributed.init_process_group before Comm.from_torch")
-        if group is None:
-            group = dist.group.WORLD
-        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-            raise ValueError("this process is not in the group; only its members make the Comm")
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"group must be a torch ProcessGroup, not a {type(group).__name__}")
-        self.group = group
+        self.group = group = own_group(group)
+        dist = sys.modules["torch.distributed"]
         self.global_rank: int | None = None if group is dist.group.WORLD else dist.get_rank()
-        store = dist.distributed_c10d._get_process_group_store(group)
+        store = private.get_process_group_store(group)
         super().__init__(store, dist.get_rank(group), dist.get_world_size(group), gloo_of(group))
         self.job_ranks = "torch", dist.get_process_group_ranks(group)
         self._prefix = _prefixes.setdefault(group, FreshPrefix(store, self.rank, self.size))

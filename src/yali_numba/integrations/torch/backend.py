@@ -5,7 +5,6 @@ call goes to our kernels or to that. The choice rests only on what all ranks sha
 """
 
 import itertools
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -20,6 +19,7 @@ from ...engine.internals import Internals
 from ...engine.startup import Options
 from ...errors import YaliError
 from ...group.torch import StoreCarrier
+from ...util import torch_private as private
 from . import connecting, on_comm, on_gloo, operations, symmetric_memory
 from .barriers import Barriers
 from .batches import Block, PeerBatch
@@ -31,7 +31,8 @@ from .side_stream import SideStream
 from .tensors import are_plain, awaited, with_dense_tensors
 from .work import Joined, SideWork, Work
 
-_graphs_may_wait = c10d._allow_inflight_collective_as_graph_input
+_graphs_may_wait = private.allow_inflight_collective_as_graph_input
+_timeout_of = private.timeout_of
 
 
 def _method(operation: Operation) -> Callable[..., Any]:
@@ -55,18 +56,19 @@ def _destroyed() -> ValueError:
     return ValueError("this process group has been destroyed; make a new one")
 
 
+@private.overrides
 class ProcessGroupYali(dist.ProcessGroup):
     def __init__(self, parts: Parts) -> None:
         rank, size = parts.gloo.rank(), parts.gloo.size()
         super().__init__(rank, size)  # torch lets no subclass have a store: see get_group_store.
         parts.register_with(self)
         self._parts, self._rank = parts, rank
-        # Calling our base class in its stead would hold the GIL while it takes gloo's lock, under
-        # which gloo's workers take the GIL to free tensors: a deadlock.
+        # Calls for gloo and NCCL go to a second group. Our base class would hold the GIL while it
+        # takes gloo's lock, under which gloo's workers take the GIL to free tensors: a deadlock.
         self._plain = parts.register_with(c10d.ProcessGroup(parts.store, rank, size))
         self._on_gpus = "cuda" in parts.ours
         self._on_emulator = "cpu" in parts.ours
-        # Every way to change a group's timeout writes it to these.
+        # However a group's timeout is changed, the new one ends up in these.
         self._options = {"cpu": parts.gloo.options, "cuda": (parts.nccl or parts.gloo).options}
         self._comms: dict[str, Comm] = {}  # by kind of device, made at first use
         self._timeouts: dict[str, timedelta] = {}  # what those Comms were last told
@@ -74,8 +76,12 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._barriers = Barriers(parts)
         self._block: Block | None = None
         self._peer_batch = PeerBatch()
-        # The first of each of these occasions is a chance to connect NCCL, until one has served.
+        # Try to connect NCCL at the first collective and the first barrier.
         self._chances = {"comm", "barrier"} if connecting.may_be_needed(parts) else set()
+        self._nccl_may_move = parts.guessed_gpu is not None
+        if self._nccl_may_move and self._chances:  # Even a lone send would need every rank.
+            self._chances.add("set-up")
+            self._connect_nccl("set-up", connecting.gpu_in_use(parts.guessed_gpu))
         self._splits = itertools.count()
         self._is_shut_down = False
         symmetric_memory.refuse(ProcessGroupYali)
@@ -88,6 +94,7 @@ class ProcessGroupYali(dist.ProcessGroup):
     reduce_scatter = _method(operations.REDUCE_SCATTER)
     reduce = _method(operations.REDUCE)
     gather = _method(operations.GATHER)
+    gather_single = gather_into_tensor = _method(operations.GATHER_SINGLE)  # since torch 2.14
     scatter = _method(operations.SCATTER)
     alltoall = _method(operations.ALLTOALL)
     send = _method(operations.SEND)
@@ -95,8 +102,8 @@ class ProcessGroupYali(dist.ProcessGroup):
     recv_anysource = _method(operations.RECV_ANYSOURCE)
     barrier = _method(operations.BARRIER)
     # The first names are those since torch 2.13.
-    all_gather_single = _allgather_base = _method(operations.ALLGATHER_SINGLE)
-    reduce_scatter_single = _reduce_scatter_base = _method(operations.REDUCE_SCATTER_SINGLE)
+    all_gather_single = allgather_base = _method(operations.ALLGATHER_SINGLE)
+    reduce_scatter_single = reduce_scatter_base = _method(operations.REDUCE_SCATTER_SINGLE)
     all_to_all_single = alltoall_base = _method(operations.ALLTOALL_SINGLE)
     all_gather_single_coalesced = _method(operations.ALLGATHER_COALESCED)
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -108,12 +115,12 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     @property
     def group_name(self) -> Any:
-        """Every functional collective asks. Our base class would first search for an override."""
+        """Every functional collective reads this, and our base class's way is slower."""
         return self._plain.group_name
 
     @property
     def watched_gloo(self) -> Any:
-        """The one whose connections close as soon as a rank destroys the group."""
+        """The barriers' gloo, which shows that a rank has destroyed the group: it disconnects."""
         return self._barriers.gloo
 
     def get_group_store(self) -> Any:
@@ -123,7 +130,7 @@ class ProcessGroupYali(dist.ProcessGroup):
         if self._is_shut_down:
             raise _destroyed()
         kind = device.type
-        timeout = self._options[kind]._timeout
+        timeout = _timeout_of(self._options[kind])
         if timeout != self._timeouts.get(kind):
             seconds = timeout.total_seconds()
             if kind in self._comms:
@@ -136,6 +143,7 @@ class ProcessGroupYali(dist.ProcessGroup):
     def _new_comm(self, device: torch.device, timeout: float) -> Comm:
         """Not by `Comm.from_torch`, which needs a group that torch has on its lists."""
         if device.type == "cuda":
+            self._parts.move_nccl_to(device.index)
             self._connect_nccl("comm", device.index)
         store = c10d.PrefixStore(device.type, self._parts.store)
         carrier = StoreCarrier(store, self._rank, self.size(), self.watched_gloo)
@@ -183,21 +191,21 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     def _serve_for_graphs(self, call: Call) -> Any:
         """While a compiled graph may be the one to wait for a call, which it finds by tensor."""
-        c10d._set_allow_inflight_collective_as_graph_input(False)  # Not for our inner calls.
+        private.set_allow_inflight_collective_as_graph_input(False)  # Not for our inner calls.
         try:
             work = self._serve(call)
         finally:
-            c10d._set_allow_inflight_collective_as_graph_input(True)
+            private.set_allow_inflight_collective_as_graph_input(True)
         if work is None:
             return None
 
         def unregister() -> None:
             for tensor in call.outputs:
-                torch.ops._c10d_functional.wait_tensor(tensor)
+                private.wait_tensor(tensor)
 
         work = Joined([work], call.outputs, unregister)
         for tensor in call.outputs:
-            c10d._register_work(tensor, work)
+            private.register_work(tensor, work)
         return work
 
     def _on_comm(self, body: on_comm.Body, call: Call, op: Any, device: torch.device) -> Any:
@@ -220,6 +228,9 @@ class ProcessGroupYali(dist.ProcessGroup):
         return self._sides.get(index) or self._sides.setdefault(index, SideStream(index))
 
     def _on_nccl(self, call: Call, index: int) -> Any:
+        if self._nccl_may_move:
+            self._nccl_may_move = False
+            self._parts.move_nccl_to(index)
         if self._block is not None:
             if index in self._sides:
                 self._sides[index].before_other_call()
@@ -256,34 +267,35 @@ class ProcessGroupYali(dist.ProcessGroup):
             return Joined([work], call.outputs, copy_back) if copy_back else work
         if not batch:
             return None  # The batch's last call returns the one Work for all, as with NCCL.
-        self._start_coalescing(torch.device("cuda", index))
+        self.start_coalescing(torch.device("cuda", index))
         try:
             for each in batch:
                 self._on_nccl(each, index)
         finally:
-            work = self._end_coalescing(torch.device("cuda", index))
+            work = self.end_coalescing(torch.device("cuda", index))
         return work
 
-    def _start_coalescing(self, device_type: torch.device) -> None:
+    def start_coalescing(self, device_type: torch.device) -> None:
         self._block = Block(self._plain, device_type)
 
-    def _end_coalescing(self, device_type: torch.device) -> Any:
+    def end_coalescing(self, device_type: torch.device) -> Any:
         block, self._block = self._block, None
         if block is None:
-            raise ValueError("no calls are being coalesced; call _start_coalescing first")
+            raise ValueError("no calls are being coalesced; start coalescing first")
         return block.end()
 
     def _barrier(self, given: Any) -> Any:
         """As with NCCL, a rank arrives once its earlier calls and its current streams are done."""
         if self._chances:
-            self._connect_nccl("barrier", connecting.gpu_of_barrier(given))
+            named = given.device_ids
+            self._connect_nccl("barrier", named[0] if named else connecting.gpu_in_use(None))
         for comm in self._comms.values():
             comm.sync()
         for side in self._sides.values():
             side.stream.synchronize()
         if torch.cuda.is_initialized():
             # Not the current GPU: that is 0 until the user sets it, and waiting makes a context.
-            for index in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+            for index in filter(private.cuda_hasPrimaryContext, range(torch.cuda.device_count())):
                 torch.cuda.current_stream(index).synchronize()
         return self._barriers.enter(given.timeout)
 
@@ -306,14 +318,14 @@ class ProcessGroupYali(dist.ProcessGroup):
         if device_types:
             parts = parts._replace(ours=parts.ours & {device.type for device in device_types})
         group = ProcessGroupYali(parts)
-        group._set_group_name(name)
-        group._set_group_desc(desc)
+        private.set_group_name(group, name)
+        private.set_group_desc(group, desc)
         return group
 
     def merge_remote_group(self, *given: Any, **keywords: Any) -> "ProcessGroupYali":
         plain = self._plain.merge_remote_group(*given, **keywords)
-        nccl = self._parts.nccl and plain._get_backend(CUDA)
-        store, gloo = plain.get_group_store(), plain._get_backend(CPU)
+        nccl = self._parts.nccl and private.get_backend(plain, CUDA)
+        store, gloo = plain.get_group_store(), private.get_backend(plain, CPU)
         return ProcessGroupYali(self._parts._replace(store=store, gloo=gloo, nccl=nccl))
 
     def shutdown(self) -> None:
@@ -335,10 +347,8 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._plain.shutdown()
         if failure:
             # torch forgets a group only after this returns, and until then makes no other.
-            if self in dist.distributed_c10d._world.pg_map:
-                caller = sys._getframe(1)  # If it is destroying every group, it would stop here.
-                is_torch = caller.f_code is dist.destroy_process_group.__code__
-                dist.destroy_process_group(caller.f_locals["group"] if is_torch else self)
+            if self in private.world.pg_map:  # Raising would also stop it destroying the others.
+                dist.destroy_process_group(private.group_being_destroyed(self))
             raise failure
 
     def abort(self) -> None:

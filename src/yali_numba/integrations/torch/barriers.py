@@ -8,6 +8,7 @@ import threading
 from datetime import timedelta
 from typing import Any
 
+from ...util import torch_private as private
 from .making import Parts, new_gloo
 from .operations import c10d
 from .work import Joined
@@ -20,10 +21,11 @@ class _Pending(threading.local):
 
 class Barriers:
     def __init__(self, parts: Parts) -> None:
-        self._options, store = parts.gloo.options, c10d.PrefixStore("barrier", parts.store)
-        self.gloo = new_gloo(store, parts.gloo.rank(), parts.gloo.size(), self._options._timeout)
+        gloo, store = parts.gloo, c10d.PrefixStore("barrier", parts.store)
+        self._options = gloo.options
+        self.gloo = new_gloo(store, gloo.rank(), gloo.size(), private.timeout_of(gloo.options))
         self._pending = _Pending()
-        self._last: Any = None  # barrier
+        self._last: Any = None  # the latest barrier's work
 
     def follow(self, work: Any) -> None:
         """Have this thread's next barrier wait for a call on gloo, if it is an asynchronous one."""
@@ -36,8 +38,8 @@ class Barriers:
     def enter(self, timeout: timedelta) -> Any:
         works, self._pending.works = self._pending.works, []
         opts = c10d.BarrierOptions()
-        # Unset, it is below 0. The group's own may have changed since this connection was made.
-        opts.timeout = timeout if timeout > timedelta(0) else self._options._timeout
+        # A negative timeout means none was given. The group's may have changed since set-up.
+        opts.timeout = timeout if timeout > timedelta(0) else private.timeout_of(self._options)
         last = self._last = self.gloo.barrier(opts)
         return Joined([*works, last], []) if works else last
 

@@ -1,24 +1,21 @@
 """Calls that are to be made together: a coalescing block, or those of `batch_isend_irecv`."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from ...util import torch_private as private
 from .operations import Call
 from .side_stream import SideStream
 from .tensors import with_dense_tensors
 from .work import Joined, SideWork
 
-_BATCH_ISEND_IRECV = dist.batch_isend_irecv.__code__
-_MOST_FRAMES_BETWEEN = 8
+_TORCH_OPENS_A_BLOCK = torch.__version__ >= "2.14"
 
 
 class Block:
-    """The calls between `_start_coalescing` and `_end_coalescing`, which one Work stands for."""
+    """The calls between `start_coalescing` and `end_coalescing`, which one Work stands for."""
 
     def __init__(self, plain: Any, device: torch.device) -> None:
         self._plain, self._device = plain, device
@@ -37,7 +34,7 @@ class Block:
         """NCCL launches nothing until the block ends."""
         dense, copy_back = with_dense_tensors(call, rank)
         if self._side is None:
-            self._plain._start_coalescing(self._device)
+            private.start_coalescing(self._plain, self._device)
             self._side = side
         self.add(call, None)
         self._nccl_tensors += call.tensors + dense.tensors
@@ -47,7 +44,7 @@ class Block:
     def end(self) -> Any:
         if (side := self._side) is not None:
             # NCCL has a stream of its own. The group's later calls follow only the side stream.
-            done = side.run(self._follow_nccl, self._plain._end_coalescing(self._device))
+            done = side.run(self._follow_nccl, private.end_coalescing(self._plain, self._device))
             self._works.append(SideWork(None, self._results, self._nccl_tensors, side, done))
         return self._works[0] if len(self._works) == 1 else Joined(self._works, self._results)
 
@@ -61,28 +58,23 @@ class Block:
 class PeerBatch:
     """Collects the sends and receives of one `batch_isend_irecv`.
 
-    NCCL must get those in one block, or two ranks that each send first wait for each other. torch
-    opens a block only if the group's class is exactly ProcessGroup, and tells any other nothing.
-    So we look for that function among our callers, and count its list.
+    NCCL must get those in one block, or two ranks that each send first wait for each other. Before
+    2.14, torch opens a block only if the group's class is exactly ProcessGroup.
     """
 
     def __init__(self) -> None:
-        self._frame: FrameType | None = None
+        self._batch: object = None
         self._calls: list[Call] = []
 
     def collect(self, call: Call) -> list[Call] | None:
         """The whole batch at its last call, nothing before that, and None outside a batch."""
-        frame: FrameType | None = sys._getframe(1)
-        for _ in range(_MOST_FRAMES_BETWEEN):
-            if frame is None or frame.f_code is _BATCH_ISEND_IRECV:
-                break
-            frame = frame.f_back
-        if frame is None or frame.f_code is not _BATCH_ISEND_IRECV:
+        if _TORCH_OPENS_A_BLOCK or not (found := private.batch_being_made()):
             return None
-        if frame is not self._frame:  # What an exception has left of an earlier batch is dropped.
-            self._frame, self._calls = frame, []
+        batch, count = found
+        if batch is not self._batch:  # What an exception has left of an earlier batch is dropped.
+            self._batch, self._calls = batch, []
         self._calls.append(call)
-        if len(self._calls) < len(frame.f_locals["p2p_op_list"]):
+        if len(self._calls) < count:
             return []
-        calls, self._frame, self._calls = self._calls, None, []
+        calls, self._batch, self._calls = self._calls, None, []
         return calls

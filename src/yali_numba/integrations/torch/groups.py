@@ -7,18 +7,12 @@ import torch.distributed as dist
 
 from ...comm import Comm
 from ...engine.startup import default_device
+from ...group.torch import own_group
 
 
 def comm_of(group: Any) -> Comm:
     """Collective if the group has made no call yet. None stands for the default group."""
-    if group is None:
-        if not dist.is_initialized():
-            raise ValueError('there is no default group; call dist.init_process_group("yali")')
-        group = dist.group.WORLD
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("this process is not in the group; only its members make this call")
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a torch ProcessGroup, not a {type(group).__name__}")
+    group = own_group(group)
     if not hasattr(group, "_comm_for"):
         raise ValueError(
             f'the group\'s backend is "{group.name()}"; make it with backend="yali", '

@@ -1,7 +1,6 @@
 """Making the gloo and NCCL backends that stand behind a "yali" process group."""
 
 import os
-import sys
 import time
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from ...group.departures import Departures
 from ...group.store_prefix import FreshPrefix
+from ...util import torch_private as private
 from .operations import c10d
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -26,24 +26,28 @@ class Parts(NamedTuple):
     ours: frozenset[str]  # the kinds of device whose tensors go to our kernels
 
     def register_with(self, group: Any) -> Any:
-        group.bound_device_id = self.bound_device  # First: each backend is told it as it joins.
         for device, kind, backend in (CPU, _KINDS.GLOO, self.gloo), (CUDA, _KINDS.NCCL, self.nccl):
             if backend is not None:
-                group._register_backend(device, kind, backend)
-                group._set_default_backend(kind)
+                # Registering binds the backend to the group's GPU. Given none, NCCL guesses anew.
+                group.bound_device_id = self.bound_device or _gpu_of(backend)
+                private.register_backend(group, device, kind, backend)
+                private.set_default_backend(group, kind)
+        group.bound_device_id = self.bound_device
         return group
 
+    @property
+    def guessed_gpu(self) -> int | None:
+        """From torch 2.15, NCCL has a GPU from the start. Until it connects, we may change that."""
+        gpu = None if self.bound_device else _gpu_of(self.nccl)
+        return gpu.index if gpu and not self.nccl.supports_splitting else None
 
-def _torchs_variables() -> dict[str, Any]:
-    """Those of the function in torch that is making a group.
+    def move_nccl_to(self, index: int) -> None:
+        if self.guessed_gpu is not None:
+            self.nccl.bound_device_id = torch.device("cuda", index)
 
-    Given a whole group of ours, it drops the one that it began, and never tells ours of `device_id`
-    or of the other backends in "cpu:gloo,cuda:yali".
-    """
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    return {} if frame is None else dict(frame.f_locals)
+
+def _gpu_of(backend: Any) -> torch.device | None:
+    return getattr(backend, "bound_device_id", None)
 
 
 def _wants_the_emulator() -> bool:
@@ -54,8 +58,8 @@ def _wants_the_emulator() -> bool:
 
 
 def new_parts(options: Any, nccl_options: Any) -> Parts:
-    known = _torchs_variables()
-    names = dist.BackendConfig(known.get("backend", "yali")).get_device_backend_map()
+    backends, begun = private.group_being_made(options)
+    names = dist.BackendConfig(backends).get_device_backend_map()
     for kind, name in names.items():
         if kind not in _BESIDE_OURS or name not in ("yali", _BESIDE_OURS[kind]):
             raise ValueError(
@@ -68,28 +72,25 @@ def new_parts(options: Any, nccl_options: Any) -> Parts:
     rank, size, seconds = options.group_rank, options.group_size, options.timeout.total_seconds()
     prefix = FreshPrefix(c10d.PrefixStore("backend", options.store), rank, size)
     store = prefix.agree(time.monotonic() + seconds, seconds, Departures(None))
-    if "pg" in known and CPU in known["pg"]._device_types:
-        gloo = known["pg"]._get_backend(CPU)
+    if CPU in private.device_types.fget(begun):
+        gloo = private.get_backend(begun, CPU)
         gloo = getattr(gloo, "wrapped_pg", gloo)  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
     else:
         gloo = new_gloo(store, rank, size, options.timeout)
     gloo.options.group_name = options.group_id
-    # The default group's list is empty. With that, only a process's first group can be split.
+    # torch lists no ranks for the default group, which could then be split only the first time.
     members = options.global_ranks_in_group or list(range(size))
-    gloo.options.global_ranks_in_group = members
+    gloo.options.global_ranks_in_group = options.global_ranks_in_group = members
 
-    nccl = None
+    nccl, bound_device = None, begun.bound_device_id
     if dist.is_nccl_available() and torch.cuda.is_available():
-        # Without `device_id` it connects at first use, so ranks that never need it may share a GPU.
         nccl_options = nccl_options or c10d.ProcessGroupNCCL.Options()
-        nccl_options._timeout = options.timeout
-        nccl_options.group_name = options.group_id
-        nccl_options.global_ranks_in_group = members
-        if parent := known.get("split_from"):  # The ranks outside the group are splitting it too.
-            nccl_options.split_from = parent
-            nccl_options.split_color = dist.distributed_c10d._process_group_color(members)
-        nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size, nccl_options)
-    return Parts(store, gloo, nccl, known.get("device_id"), ours)
+        # Without `device_id` it connects at first use, so ranks that never need it may share a GPU.
+        if bound_device is None and hasattr(nccl_options, "lazy_init"):
+            nccl_options.lazy_init = True
+        options.store = c10d.PrefixStore("nccl", store)
+        nccl = private.new_nccl(options, nccl_options)
+    return Parts(store, gloo, nccl, bound_device, ours)
 
 
 def new_gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
@@ -109,8 +110,8 @@ def split_parts(parts: Parts, number: int, ranks: list[int], **options: Any) -> 
         return None
     store = c10d.PrefixStore(f"split{number}", child.get_group_store())
     if parts.nccl is None:
-        return parts._replace(store=store, gloo=child._get_backend(CPU))
-    nccl = child._get_backend(CUDA)
-    gloo = new_gloo(store, child.rank(), child.size(), nccl.options._timeout)
+        return parts._replace(store=store, gloo=private.get_backend(child, CPU))
+    nccl = private.get_backend(child, CUDA)
+    gloo = new_gloo(store, child.rank(), child.size(), private.timeout_of(nccl.options))
     gloo.options.global_ranks_in_group = nccl.options.global_ranks_in_group
     return parts._replace(store=store, gloo=gloo, nccl=nccl)

@@ -4,17 +4,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...util import torch_private as private
 from .operations import Call, c10d
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_KEYS = private.TorchDispatchModeKey
 
-_C: Any = torch._C
-_KEYS = _C._TorchDispatchModeKey
-
-count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
-is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+count_modes: Callable[[], int] = private.len_torch_dispatch_stack
+is_profiling: Callable[[], bool] = private.profiler_enabled
 
 
 def is_watched(call: Call) -> bool:
@@ -30,27 +28,23 @@ def is_watched(call: Call) -> bool:
 def profiled(call: Call) -> Any:
     """A context that the profiler shows, with the inputs' shapes."""
     name = f"yali:{call.operation.name.lstrip('_')}"
-    return _C._profiler._RecordFunctionFast(name, call.inputs)
+    return private.RecordFunctionFast(name, call.inputs)
 
 
-class _Server(TorchDispatchMode):
+class _Server(private.WithoutDynamo, private.TorchDispatchMode):  # type: ignore[misc]
     """The last mode that an op passes. It makes the call, in place of torch's own backends."""
 
     def __init__(self, serve: Callable[[], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._serve = serve
         self.works: list[Any] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Our callers are hidden from it already, and torch's way would import it.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "c10d":  # A mode above us is computing something of its own.
             return op(*args, **kwargs or {})
         self.works.append(self._serve())
         work = (self.works[-1] or c10d.Work()).boxed()
-        return (args[0], work) if len(op._schema.returns) == 2 else work
+        return (args[0], work) if len(private.schema_of(op).returns) == 2 else work
 
 
 def through_modes(call: Call, plain: Any, serve: Callable[[Call], Any]) -> Any:
@@ -58,8 +52,8 @@ def through_modes(call: Call, plain: Any, serve: Callable[[Call], Any]) -> Any:
 
     The route stays what it is without them, since other ranks may have no such mode.
     """
-    if any(map(_C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))):
-        return call.make_on(plain)  # The call is being traced, and these modes come after any.
+    if any(map(private.get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL))):
+        return call.make_on(plain)  # It is being traced, by modes that would come after ours.
     server = _Server(lambda: serve(call))
     _put_under_modes([server])
     try:
@@ -70,9 +64,9 @@ def through_modes(call: Call, plain: Any, serve: Callable[[Call], Any]) -> Any:
 
 
 def _put_under_modes(lowest: list[Any], replacing: int = 0) -> None:
-    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(count_modes())][::-1]
+    modes = [private.pop_torch_dispatch_stack(None) for _ in range(count_modes())][::-1]
     for mode in lowest + modes[replacing:]:
-        _C._push_on_torch_dispatch_stack(mode)
+        private.push_on_torch_dispatch_stack(mode)
 
 
 def hide_from_dynamo(function: Function) -> Function:
@@ -80,7 +74,6 @@ def hide_from_dynamo(function: Function) -> Function:
 
     `torch.compiler.disable` would import the compiler, and cost microseconds at every call.
     """
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip = private.FrameAction.SKIP
+    private.set_code_exec_strategy(function.__code__, private.FrameExecStrategy(skip, skip))
     return function

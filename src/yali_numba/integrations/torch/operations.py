@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-c10d: Any = torch._C._distributed_c10d
+from ...util import torch_private as private
+
+c10d: Any = torch.distributed.distributed_c10d
 
 _OPTIONS_FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 _OPTIONAL: dict[str, Any] = {
@@ -99,15 +101,11 @@ class Call:
         """Our name for the op of a call that reduces, if we have one."""
         return _OP_NAMES.get(int(self.opts.reduceOp.op))
 
-    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        depths = self.operation.depths
-        changed = [_mapped(change, *pair) for pair in zip(self.arguments, depths, strict=False)]
-        return Call(self.operation, (*changed, *self.arguments[len(depths) :]), self.opts)
-
-    def with_inputs(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        """The inputs are the last of the arguments that hold tensors."""
-        depths, arguments = self.operation.depths, list(self.arguments)
-        arguments[len(depths) - 1] = _mapped(change, arguments[len(depths) - 1], depths[-1])
+    def with_tensors(self, change: Callable[[Tensor], Tensor], first: int = 0) -> "Call":
+        """Changes the tensors of the arguments from `first` on."""
+        arguments = list(self.arguments)
+        for index, depth in enumerate(self.operation.depths[first:], first):
+            arguments[index] = _mapped(change, arguments[index], depth)
         return Call(self.operation, arguments, self.opts)
 
     def make_on(self, group: Any) -> Any:
@@ -145,7 +143,9 @@ ALLGATHER = Operation(
     "allgather", 2, c10d.AllgatherOptions,
     "[[output_tensors]] [input_tensors] opts", "[output_tensors] input_tensor timeout",
 )  # fmt: skip
-ALLGATHER_SINGLE = Operation("_allgather_base", 2, c10d.AllgatherOptions, "output input opts")
+ALLGATHER_SINGLE = Operation(
+    private.allgather_base.__name__, 2, c10d.AllgatherOptions, "output input opts"
+)
 ALLGATHER_COALESCED = Operation(
     "allgather_into_tensor_coalesced", 2, c10d.AllgatherOptions, "[outputs] [inputs] opts"
 )
@@ -154,8 +154,9 @@ REDUCE_SCATTER = Operation(
     "[output_tensors] [[input_tensors]] opts", "output [input] op timeout",
 )  # fmt: skip
 REDUCE_SCATTER_SINGLE = Operation(
-    "_reduce_scatter_base", 2, c10d.ReduceScatterOptions, "outputTensor inputTensor opts"
-)
+    private.reduce_scatter_base.__name__, 2, c10d.ReduceScatterOptions,
+    "outputTensor inputTensor opts",
+)  # fmt: skip
 REDUCE_SCATTER_COALESCED = Operation(
     "reduce_scatter_tensor_coalesced", 2, c10d.ReduceScatterOptions, "[outputs] [inputs] opts"
 )
@@ -167,6 +168,7 @@ GATHER = Operation(
     "gather", 2, c10d.GatherOptions,
     "[[output_tensors]] [input_tensors] opts", "[output_tensors] input_tensor root timeout",
 )  # fmt: skip
+GATHER_SINGLE = Operation("gather_single", 2, c10d.GatherOptions, "output input opts")
 SCATTER = Operation(
     "scatter", 2, c10d.ScatterOptions,
     "[output_tensors] [[input_tensors]] opts", "output_tensor [input_tensors] root timeout",

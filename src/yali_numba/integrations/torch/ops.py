@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ...buffers.autograd import has_history
 from ...comm import Comm
 from ...engine.names import comm_named
+from ...util import torch_private as private
 from .effects import keep_in_order
-from .tensors import writable
+from .tensors import copy_back, dense
 
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])
 
@@ -54,14 +53,15 @@ def _refuse_gradient(gradients: list[Tensor], op: str) -> list[Tensor]:
 
 
 _allreduce.register_autograd(_backward, setup_context=_remember)
-_allreduce.register_effect(EffectType.ORDERED)
+_allreduce.register_effect(private.EffectType.ORDERED)
 _refuse_gradient.register_fake(lambda gradients, op: _like(gradients))
 
 
 @torch.library.custom_op("yali::allreduce_", mutates_args=("tensors",))
 def _allreduce_in_place(tensors: list[Tensor], comm: str, op: str) -> None:
-    with writable(tensors) as dense:
-        comm_named(comm).allreduce(dense, op=op)
+    copies = list(map(dense, tensors))
+    comm_named(comm).allreduce(copies, op=op)
+    copy_back(tensors, copies)
 
 
 def _allreduce_and_copy(tensors: list[Tensor], comm: str, op: str) -> None:
@@ -70,13 +70,13 @@ def _allreduce_and_copy(tensors: list[Tensor], comm: str, op: str) -> None:
 
 
 def _when_compiled(mode: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> None:
-    """An op that writes its arguments can have no effect. The compiler removes most such copies."""
+    """torch lets no op both write its arguments and have an effect, so trace the other op."""
     with mode:
         _allreduce_and_copy(*arguments, **keywords)
 
 
 _allreduce_in_place.register_fake(lambda tensors, comm, op: None)
-_allreduce_in_place.register_torch_dispatch(FunctionalTensorMode, _when_compiled)
+_allreduce_in_place.register_torch_dispatch(private.FunctionalTensorMode, _when_compiled)
 
 
 @torch.library.custom_op("yali::allreduce_rmsnorm", mutates_args=())
@@ -141,7 +141,7 @@ def _norm_backward(ctx: Any, of_outs: list[Tensor], of_residuals: list[Tensor]) 
 
 
 _allreduce_rmsnorm.register_autograd(_norm_backward, setup_context=_remember_norm)
-_allreduce_rmsnorm.register_effect(EffectType.ORDERED)
+_allreduce_rmsnorm.register_effect(private.EffectType.ORDERED)
 
 
 def _like(tensors: list[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from ...buffers.arrays import CPU, describe
 from ...comm import Comm
 from ...engine.internals import Internals
+from ...util import torch_private as private
 from ...util.sizes import MiB, round_up
 from .groups import comm_of
 
@@ -48,7 +49,7 @@ def _pool_over(array: Any) -> Any:
 
     buffer = describe(array)
     slab = Slab(buffer.address, buffer.nbytes, function_address("cuCtxSynchronize"))
-    allocator = torch._C._cuda_customAllocator(slab.allocate.address, slab.free.address)
+    allocator = private.cuda_customAllocator(slab.allocate.address, slab.free.address)
     keep_forever(allocator)  # Not every version of torch keeps it for as long as it calls it.
     with torch.cuda.device(buffer.device):
         pool = torch.cuda.MemPool(allocator)

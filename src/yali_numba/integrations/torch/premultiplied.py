@@ -21,7 +21,7 @@ def as_plain_sum(call: Call, rank: int) -> Call:
         if not tensor.is_floating_point():
             raise TypeError(f"PREMUL_SUM takes tensors of floats, and not of {tensor.dtype}")
     opts = call.operation.options()
-    for name in "rootRank", "rootTensor", "timeout", "asyncOp":
+    for name in "rootRank", "rootTensor", "timeout", "asyncOp", "config":
         if hasattr(opts, name):
             setattr(opts, name, getattr(call.opts, name))
     opts.reduceOp = c10d.ReduceOp.SUM
@@ -30,5 +30,5 @@ def as_plain_sum(call: Call, rank: int) -> Call:
             tensor.detach().mul_(factor)
         return Call(call.operation, call.arguments, opts)
     # These inputs are only read, so they are multiplied into copies.
-    scaled = call.with_inputs(lambda tensor: torch.mul(tensor.detach(), factor))
+    scaled = call.with_tensors(lambda each: each.detach() * factor, len(call.operation.depths) - 1)
     return Call(call.operation, scaled.arguments, opts)

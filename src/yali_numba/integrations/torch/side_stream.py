@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-# The public forms of these take several microseconds each, which adds up to more than a launch.
-_C: Any = torch._C
+# torch's public stream functions take microseconds each, which adds up to more than a launch.
+from ...util import torch_private as private
 
 
 class SideStream:
@@ -22,7 +22,7 @@ class SideStream:
         self._is_ahead = False  # whether it has calls that no synchronous one has waited for
 
     def _current(self) -> tuple[Any, dict[str, int]]:
-        handle = _C._cuda_getCurrentRawStream(self.index)
+        handle = private.cuda_getCurrentRawStream(self.index)
         known = self._known.get(handle)
         if known is None:
             stream = torch.cuda.current_stream(self.index)
@@ -32,17 +32,19 @@ class SideStream:
     def run(self, body: Callable[..., None], *arguments: Any) -> Any:
         """Queue `body` here, after what the current stream holds. Returns an event for its end."""
         current, theirs = self._current()
-        event = _C._CudaEventBase()
+        event = private.CudaEventBase()
         event.record(current)
         event.wait(self.stream)
         self._is_ahead = True
-        device = _C._cuda_exchangeDevice(self.index)  # Setting a stream would change it for good.
+        device = private.cuda_exchangeDevice(
+            self.index
+        )  # Setting a stream would change it for good.
         try:
-            _C._cuda_setStream(**self._ours)
+            private.cuda_setStream(**self._ours)
             body(*arguments)
         finally:
-            _C._cuda_setStream(**theirs)
-            _C._cuda_maybeExchangeDevice(device)
+            private.cuda_setStream(**theirs)
+            private.cuda_maybeExchangeDevice(device)
         event.record(self.stream)
         return event
 
@@ -51,7 +53,7 @@ class SideStream:
         event.wait(self._current()[0])
 
     def before_other_call(self) -> None:
-        """For a call that does not run here. A route orders only its own kernels, and no copy."""
+        """Make the current stream wait for this one, copies included, before a call runs there."""
         if not self._is_ahead:
             return
         with torch.cuda.device(self.index):

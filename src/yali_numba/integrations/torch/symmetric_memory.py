@@ -7,22 +7,22 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from .operations import c10d
+from ...util import torch_private as private
 
 
 @cache
 def refuse(group_type: type) -> None:
-    """Either of these may be the one that is told the group."""
+    """Wraps the two functions of torch that take a group's name."""
     for name in "rendezvous", "empty_strided_p2p":
-        checked = partial(_unless_ours, group_type, getattr(c10d._SymmetricMemory, name))
-        setattr(c10d._SymmetricMemory, name, staticmethod(checked))
+        checked = partial(_unless_ours, group_type, getattr(private.SymmetricMemory, name))
+        setattr(private.SymmetricMemory, name, staticmethod(checked))
 
 
 def _unless_ours(group_type: type, function: Any, *given: Any, **keywords: Any) -> Any:
     for name in (each for each in (*given, *keywords.values()) if isinstance(each, str)):
         group = None
         with suppress(RuntimeError):  # torch says itself that there is no such group.
-            group = c10d._resolve_process_group(name)
+            group = private.resolve_process_group(name)
         if isinstance(group, group_type):
             raise RuntimeError(
                 'symmetric memory does not work on a group of the "yali" backend; give it one from '

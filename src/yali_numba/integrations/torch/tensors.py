@@ -1,25 +1,21 @@
 """Giving a Comm, gloo and NCCL the plain, contiguous tensors that they need."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from .operations import BROADCAST, Call
 
 
-@contextmanager
-def writable(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """The tensors, with a contiguous copy for any that needs one, which is then copied back."""
-    copies = list(map(dense, tensors))
-    yield copies
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+
+def copy_back(tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> None:
     for tensor, copy in zip(tensors, copies, strict=True):
         if copy is not tensor:
             tensor.detach().copy_(copy)
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
 
 def with_dense_tensors(call: Call, rank: int) -> tuple[Call, Callable[[], None] | None]:
@@ -33,15 +29,10 @@ def with_dense_tensors(call: Call, rank: int) -> tuple[Call, Callable[[], None] 
     else:
         return call, None
     copied = call.with_tensors(dense)
-
-    def copy_back() -> None:
-        if call.operation is BROADCAST and call.opts.rootRank == rank:
-            return  # The root's tensor may be an expanded one, which cannot be written.
-        for tensor, copy in zip(call.outputs, copied.outputs, strict=True):
-            if copy is not tensor:
-                tensor.detach().copy_(copy)
-
-    return copied, copy_back
+    # The root's tensor may be an expanded one, which cannot be written.
+    if call.operation is BROADCAST and call.opts.rootRank == rank:
+        return copied, None
+    return copied, partial(copy_back, call.outputs, copied.outputs)
 
 
 class _HasOwnData(dict[type, bool]):

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,18 +12,12 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...errors import CommClosed, CommTimeout, YaliError
+from ...util import torch_private as private
 from ...util.waiting import nap
 from .observers import hide_from_dynamo
 from .side_stream import SideStream
 
 _NAP_SECONDS = 0.0002
-
-
-@contextmanager
-def on_stream(stream: Any) -> Iterator[None]:
-    """`torch.cuda.stream` alone would make a context on the current GPU as it goes back to it."""
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        yield
 
 
 class Work(dist.Work):
@@ -49,7 +42,7 @@ class Work(dist.Work):
         return True
 
     def synchronize(self) -> None:
-        """The caller's stream needs no word from us to run its work in order."""
+        """The call is already on the caller's stream, so there is nothing to wait for."""
 
     def block_current_stream(self) -> None:
         self.synchronize()
@@ -118,17 +111,19 @@ class SideWork(Work):
         return bool(self._done.query())
 
     def get_future(self) -> Any:
-        with on_stream(self._side.stream):
+        # `torch.cuda.stream` alone would make a context on the current GPU as it goes back to it.
+        with torch.cuda.device(self._side.index), torch.cuda.stream(self._side.stream):
             return _future_of(self._results)
 
 
-class Joined(dist.Work):
+@private.overrides
+class Joined(Work):
     """Several works as one. `finish` runs once after them, on the first thread to see them done."""
 
     def __init__(
         self, works: list[Any], results: list[Tensor], finish: Callable[[], None] | None = None
     ) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._works, self._results, self._finish = works, results, finish
         self._lock = threading.RLock()
 
@@ -152,9 +147,6 @@ class Joined(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
-    def block_current_stream(self) -> None:
-        self.wait()
-
     def is_completed(self) -> bool:
         if not all(work.is_completed() for work in self._works):
             return False
@@ -167,13 +159,8 @@ class Joined(dist.Work):
     def exception(self) -> Any:
         return next(filter(None, (work.exception() for work in self._works)), None)
 
-    def _source_rank(self) -> int:
-        return int(self._works[0]._source_rank())
-
-    source_rank = _source_rank
-
-    def result(self) -> list[Tensor]:
-        return self._results
+    def source_rank(self) -> int:
+        return int(private.source_rank_of(self._works[0]))
 
     def get_future(self) -> Any:
         futures = [work.get_future() for work in self._works]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 
 from ...protocol.layout import MAX_HIDDEN
+from ...util.torch_private import CallFunction, KeywordArg, Match
 from .op import COMMS
 
 aten, FP8 = torch.ops.aten, torch.float8_e4m3fn
