@@ -174,6 +174,22 @@ def ranks_may_all_send_before_they_receive(rank):
             same(theirs, values(rank, before + turn, count))
 
 
+def an_older_torchs_batch_becomes_one_block(rank):
+    """Gloo's calls are sent down the route of NCCL's, which no test without a GPU takes."""
+    if torch.__version__ >= "2.14":
+        return
+    ours, theirs = values(rank, rank.rank).requires_grad_(), values(rank, 9)
+    after, before = (rank.rank + 1) % rank.world, (rank.rank - 1) % rank.world
+    with yali_group(rank) as group:
+        on_gloo = group._on_gloo
+        group._on_gloo = lambda call: group._between_peers(call, 0)
+        group._on_nccl = lambda call, index: group._block.add(call, on_gloo(call))
+        send = dist.P2POp(dist.isend, ours, after, group)
+        (work,) = dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, theirs, before, group)])
+        work.wait()
+    same(theirs, values(rank, before))
+
+
 def a_functional_result_is_an_input_like_any(rank):
     total = everyones(rank).sum(0)
     with yali_group(rank) as group:
@@ -680,6 +696,7 @@ ON_GLOO = [
     aborting_a_group_does_not_wait_for_its_barrier,
     symmetric_memory_is_refused_by_name,
     ranks_may_all_send_before_they_receive,
+    an_older_torchs_batch_becomes_one_block,
     a_comm_takes_a_functional_result,
     an_async_call_on_the_cpu_returns_before_its_peers_come,
     reductions_that_gloo_has_give_gloos_bits,

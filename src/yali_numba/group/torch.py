@@ -70,12 +70,12 @@ class StoreCarrier(RoundCarrier):
 def own_group(group: Any) -> Any:
     """A user's argument as a group that this process is in. None stands for the default group."""
     dist = sys.modules.get("torch.distributed")
+    if dist and isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not in the group; only its members make this call")
+    if dist and group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch ProcessGroup, not a {type(group).__name__}")
     if dist is None or not dist.is_initialized():
         raise ValueError("there is no process group yet; call torch.distributed.init_process_group")
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("this process is not in the group; only its members make this call")
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a torch ProcessGroup, not a {type(group).__name__}")
     return dist.group.WORLD if group is None else group
 
 

@@ -20,9 +20,10 @@ from ...engine.startup import Options
 from ...errors import YaliError
 from ...group.torch import StoreCarrier
 from ...util import torch_private as private
-from . import connecting, on_comm, on_gloo, operations, symmetric_memory
+from . import on_comm, on_gloo, operations, symmetric_memory
 from .barriers import Barriers
 from .batches import Block, PeerBatch
+from .connecting import Connector, gpu_in_use
 from .making import CPU, CUDA, Parts, split_parts
 from .observers import hide_from_dynamo, is_profiling, is_watched, profiled, through_modes
 from .operations import Call, Operation, c10d
@@ -76,39 +77,10 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._barriers = Barriers(parts)
         self._block: Block | None = None
         self._peer_batch = PeerBatch()
-        # Try to connect NCCL at the first collective and the first barrier.
-        self._chances = {"comm", "barrier"} if connecting.may_be_needed(parts) else set()
-        self._nccl_may_move = parts.guessed_gpu is not None
-        if self._nccl_may_move and self._chances:  # Even a lone send would need every rank.
-            self._chances.add("set-up")
-            self._connect_nccl("set-up", connecting.gpu_in_use(parts.guessed_gpu))
+        self._connector = Connector(parts, self._barriers)
         self._splits = itertools.count()
         self._is_shut_down = False
         symmetric_memory.refuse(ProcessGroupYali)
-
-    allreduce = _method(operations.ALLREDUCE)
-    allreduce_coalesced = _method(operations.ALLREDUCE_COALESCED)
-    broadcast = _method(operations.BROADCAST)
-    allgather = _method(operations.ALLGATHER)
-    allgather_coalesced = _method(operations.ALLGATHER_LISTS)
-    reduce_scatter = _method(operations.REDUCE_SCATTER)
-    reduce = _method(operations.REDUCE)
-    gather = _method(operations.GATHER)
-    gather_single = gather_into_tensor = _method(operations.GATHER_SINGLE)  # since torch 2.14
-    scatter = _method(operations.SCATTER)
-    alltoall = _method(operations.ALLTOALL)
-    send = _method(operations.SEND)
-    recv = _method(operations.RECV)
-    recv_anysource = _method(operations.RECV_ANYSOURCE)
-    barrier = _method(operations.BARRIER)
-    # The first names are those since torch 2.13.
-    all_gather_single = allgather_base = _method(operations.ALLGATHER_SINGLE)
-    reduce_scatter_single = reduce_scatter_base = _method(operations.REDUCE_SCATTER_SINGLE)
-    all_to_all_single = alltoall_base = _method(operations.ALLTOALL_SINGLE)
-    all_gather_single_coalesced = _method(operations.ALLGATHER_COALESCED)
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_single_coalesced = _method(operations.REDUCE_SCATTER_COALESCED)
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def getBackendName(self) -> str:
         return "yali"
@@ -143,8 +115,8 @@ class ProcessGroupYali(dist.ProcessGroup):
     def _new_comm(self, device: torch.device, timeout: float) -> Comm:
         """Not by `Comm.from_torch`, which needs a group that torch has on its lists."""
         if device.type == "cuda":
-            self._parts.move_nccl_to(device.index)
-            self._connect_nccl("comm", device.index)
+            self._connector.move_to(device.index)
+            self._connector.try_at_first("collective", device.index)
         store = c10d.PrefixStore(device.type, self._parts.store)
         carrier = StoreCarrier(store, self._rank, self.size(), self.watched_gloo)
         comm = Comm._join(carrier, device, Options(timeout, "auto", None, None))
@@ -154,12 +126,6 @@ class ProcessGroupYali(dist.ProcessGroup):
         if device.type == "cuda":  # A replay is not on the side stream, where async calls wait.
             internals.runtime.queues.order_replays()
         return comm
-
-    def _connect_nccl(self, occasion: str, index: int | None) -> None:
-        if occasion in self._chances:
-            self._chances.remove(occasion)
-            if connecting.connect_nccl(self._parts, index, self.watched_gloo):
-                self._chances.clear()
 
     def _serve(self, call: Call) -> Any:
         if not call.tensors:
@@ -228,15 +194,13 @@ class ProcessGroupYali(dist.ProcessGroup):
         return self._sides.get(index) or self._sides.setdefault(index, SideStream(index))
 
     def _on_nccl(self, call: Call, index: int) -> Any:
-        if self._nccl_may_move:
-            self._nccl_may_move = False
-            self._parts.move_nccl_to(index)
+        if self._connector.guess:
+            self._connector.move_to(index)
         if self._block is not None:
             if index in self._sides:
                 self._sides[index].before_other_call()
-            return self._block.add_to_nccl(
-                as_plain_sum(call, self._rank), self._rank, self._side(index)
-            )
+            call = as_plain_sum(call, self._rank)
+            return self._block.add_to_nccl(call, self._rank, self._side(index))
         if call.opts is None:
             return self._between_peers(call, index)
         if call.opts.asyncOp:
@@ -286,9 +250,9 @@ class ProcessGroupYali(dist.ProcessGroup):
 
     def _barrier(self, given: Any) -> Any:
         """As with NCCL, a rank arrives once its earlier calls and its current streams are done."""
-        if self._chances:
+        if self._connector.untried:
             named = given.device_ids
-            self._connect_nccl("barrier", named[0] if named else connecting.gpu_in_use(None))
+            self._connector.try_at_first("barrier", named[0] if named else gpu_in_use(None))
         for comm in self._comms.values():
             comm.sync()
         for side in self._sides.values():
@@ -361,3 +325,7 @@ class ProcessGroupYali(dist.ProcessGroup):
             self._comms.popitem()[1].abort()
         self._barriers.close()
         self._plain.abort()
+
+
+for _name, _operation in operations.BY_NAME.items():
+    setattr(ProcessGroupYali, _name, _method(_operation))

@@ -2,42 +2,61 @@
 
 Connecting takes all ranks. After any collective, a job may therefore call `batch_isend_irecv` on
 some ranks only. Had that collective gone to our kernels and left NCCL alone, those would hang.
+
+From torch 2.15, even a lone send needs all ranks to have connected, so we first try as the group is
+made. NCCL then also has a GPU from the start, by torch's guess, which we replace with the real one.
 """
 
 import os
-from typing import Any
 
 import torch
 
 from ...group.torch import StoreCarrier
 from ...util import torch_private as private
 from ...util.log import logger
+from .barriers import Barriers
 from .making import Parts
 from .operations import c10d
 
 
-def may_be_needed(parts: Parts) -> bool:
-    """With `device_id`, torch has connected it. In a group of two, every batch has all ranks."""
-    return parts.nccl is not None and parts.bound_device is None and parts.gloo.size() > 2
+class Connector:
+    def __init__(self, parts: Parts, barriers: Barriers) -> None:
+        self._parts, self._barriers = parts, barriers
+        # With `device_id`, torch has connected it. In a group of two, every batch has all ranks.
+        nccl = None if parts.bound_device else parts.nccl
+        self.untried = {"collective", "barrier"} if nccl and parts.gloo.size() > 2 else set()
+        # That newer NCCL supports splitting only once it has connected. The older always does.
+        self.guess = nccl.bound_device_id if nccl and not nccl.supports_splitting else None
+        if self.guess and self.untried:
+            self._connect(gpu_in_use(self.guess.index))
 
+    def move_to(self, index: int) -> None:
+        if self.guess and not self._parts.nccl.supports_splitting:
+            self._parts.nccl.bound_device_id = torch.device("cuda", index)
+        self.guess = None
 
-def connect_nccl(parts: Parts, index: int | None, watched_gloo: Any) -> bool:
-    """Collective. Does nothing, and gives False, if a rank has no GPU or two ranks share one."""
-    store, ours = c10d.PrefixStore("connect", parts.store), ""
-    if index is not None:  # Ranks that NCCL takes for separate machines may share a GPU.
-        ours = f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties(index).uuid}"
-    carrier = StoreCarrier(store, parts.gloo.rank(), parts.gloo.size(), watched_gloo)
-    gpus = carrier.allgather(ours.encode(), private.timeout_of(parts.nccl.options).total_seconds())
-    if index is None or not all(gpus) or len(set(gpus)) < len(gpus):
-        return False
-    try:
-        # Not `eager_connect_single_device`, which makes single sends and receives run in turn.
-        with torch.cuda.device(index):
-            parts.move_nccl_to(index)
-            parts.nccl.allreduce([torch.zeros(1, device="cuda")]).wait()
-    except RuntimeError as error:  # The job may never need NCCL. If it does, NCCL raises again.
-        logger.warning("torch's NCCL did not connect, so calls that need it will fail: %s", error)
-    return True
+    def try_at_first(self, occasion: str, index: int | None) -> None:
+        if occasion in self.untried:
+            self.untried.remove(occasion)
+            self._connect(index)
+
+    def _connect(self, index: int | None) -> None:
+        """Collective. Does nothing if a rank has no GPU, or two ranks share one."""
+        nccl, store, ours = self._parts.nccl, c10d.PrefixStore("connect", self._parts.store), ""
+        if index is not None:  # Ranks that NCCL takes for separate machines may share a GPU.
+            ours = f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties(index).uuid}"
+        carrier = StoreCarrier(store, nccl.rank(), nccl.size(), self._barriers.gloo)
+        gpus = carrier.allgather(ours.encode(), private.timeout_of(nccl.options).total_seconds())
+        if index is None or not all(gpus) or len(set(gpus)) < len(gpus):
+            return
+        self.untried.clear()
+        self.move_to(index)
+        try:
+            # Not `eager_connect_single_device`, which makes single sends and receives run in turn.
+            with torch.cuda.device(index):
+                nccl.allreduce([torch.zeros(1, device="cuda")]).wait()
+        except RuntimeError as error:  # The job may never need NCCL. If it does, NCCL raises again.
+            logger.warning("NCCL did not connect, so calls that need it will fail: %s", error)
 
 
 def gpu_in_use(default: int | None) -> int | None:

@@ -29,25 +29,13 @@ class Parts(NamedTuple):
         for device, kind, backend in (CPU, _KINDS.GLOO, self.gloo), (CUDA, _KINDS.NCCL, self.nccl):
             if backend is not None:
                 # Registering binds the backend to the group's GPU. Given none, NCCL guesses anew.
-                group.bound_device_id = self.bound_device or _gpu_of(backend)
+                group.bound_device_id = self.bound_device or getattr(
+                    backend, "bound_device_id", None
+                )
                 private.register_backend(group, device, kind, backend)
                 private.set_default_backend(group, kind)
         group.bound_device_id = self.bound_device
         return group
-
-    @property
-    def guessed_gpu(self) -> int | None:
-        """From torch 2.15, NCCL has a GPU from the start. Until it connects, we may change that."""
-        gpu = None if self.bound_device else _gpu_of(self.nccl)
-        return gpu.index if gpu and not self.nccl.supports_splitting else None
-
-    def move_nccl_to(self, index: int) -> None:
-        if self.guessed_gpu is not None:
-            self.nccl.bound_device_id = torch.device("cuda", index)
-
-
-def _gpu_of(backend: Any) -> torch.device | None:
-    return getattr(backend, "bound_device_id", None)
 
 
 def _wants_the_emulator() -> bool:

@@ -22,19 +22,15 @@ _GLOO_DTYPES = {*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 def run(gloo: Any, call: Call) -> Any:
     """`gloo` is a plain process group that has gloo for the CPU."""
-    return _WAYS.get(call.operation, _as_it_is)(gloo, call)
+    return _WAYS.get(call.operation, _make)(gloo, call)
 
 
-def _as_it_is(gloo: Any, call: Call) -> Any:
+def _make(gloo: Any, call: Call, *, as_bytes: bool = False) -> Any:
     dense, copy_back = with_dense_tensors(call, gloo.rank())
+    if as_bytes:
+        dense = dense.with_tensors(_bytes_of)
     work = dense.make_on(gloo)
     return work if dense is call else Joined([work], call.outputs, copy_back)
-
-
-def _as_bytes(gloo: Any, call: Call) -> Any:
-    dense, copy_back = with_dense_tensors(call, gloo.rank())
-    raw = dense.with_tensors(_bytes_of)
-    return Joined([raw.make_on(gloo)], call.outputs, copy_back)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -43,19 +39,19 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _broadcast(gloo: Any, call: Call) -> Any:
-    return (_as_it_is if call.outputs[0].dtype in _GLOO_DTYPES else _as_bytes)(gloo, call)
+    return _make(gloo, call, as_bytes=call.outputs[0].dtype not in _GLOO_DTYPES)
 
 
 def _allgather_to_list(gloo: Any, call: Call) -> Any:
     first = call.tensors[0]
     fits = first.dtype in _GLOO_DTYPES and all(each.shape == first.shape for each in call.tensors)
-    return (_as_it_is if fits or not has_equal_parts(call) else _as_bytes)(gloo, call)
+    return _make(gloo, call, as_bytes=not fits and has_equal_parts(call))
 
 
 def _allgather(gloo: Any, call: Call) -> Any:
     pairs = _pairs(call, call.outputs, call.inputs, gloo.size())
     works = [
-        _as_bytes(gloo, Call(operations.ALLGATHER_SINGLE, pair, call.opts))
+        _make(gloo, Call(operations.ALLGATHER_SINGLE, pair, call.opts), as_bytes=True)
         for pair in pairs
         if pair[0].numel()
     ]
@@ -79,9 +75,9 @@ def _pairs(
 def _allreduce(gloo: Any, call: Call) -> Any:
     tensors = call.outputs
     if call.operation is operations.ALLREDUCE and len(tensors) > 1:  # gloo reduces them together.
-        return _as_it_is(gloo, call)
+        return _make(gloo, call)
     if call.op != "avg" and len({tensor.dtype for tensor in tensors}) == 1:
-        return _as_it_is(gloo, call)
+        return _make(gloo, call)
     return Joined([_reduce(gloo, call, each, each, slice(None)) for each in tensors], tensors)
 
 
@@ -90,7 +86,7 @@ def _reduce_scatter(gloo: Any, call: Call) -> Any:
     wholes, rank = call.inputs, gloo.rank()
     if call.operation is operations.REDUCE_SCATTER:
         if not has_equal_parts(call):
-            return _as_it_is(gloo, call)
+            return _make(gloo, call)
         wholes = [torch.cat([part.detach().reshape(-1) for part in wholes])]
     works = [
         _reduce(gloo, call, whole, part, slice(rank * part.numel(), (rank + 1) * part.numel()))

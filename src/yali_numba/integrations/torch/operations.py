@@ -183,3 +183,12 @@ SEND = Operation("send", 1, None, "[tensors] dstRank tag", writes=False)
 RECV = Operation("recv", 1, None, "[tensors] srcRank tag")
 RECV_ANYSOURCE = Operation("recv_anysource", 1, None, "[tensors] tag")
 BARRIER = Operation("barrier", 0, c10d.BarrierOptions, "opts", "timeout")
+
+BY_NAME = {each.name: each for each in list(globals().values()) if isinstance(each, Operation)} | {
+    "all_gather_single": ALLGATHER_SINGLE,  # Newer releases of torch use these names too.
+    "all_gather_single_coalesced": ALLGATHER_COALESCED,
+    "reduce_scatter_single": REDUCE_SCATTER_SINGLE,
+    "reduce_scatter_single_coalesced": REDUCE_SCATTER_COALESCED,
+    "all_to_all_single": ALLTOALL_SINGLE,
+    "gather_into_tensor": GATHER_SINGLE,
+}

@@ -1,7 +1,7 @@
 """Giving a Comm, gloo and NCCL the plain, contiguous tensors that they need."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -35,21 +35,15 @@ def with_dense_tensors(call: Call, rank: int) -> tuple[Call, Callable[[], None] 
     return copied, partial(copy_back, call.outputs, copied.outputs)
 
 
-class _HasOwnData(dict[type, bool]):
+@cache
+def _has_own_data(kind: type) -> bool:
     """False for a class like DTensor or FakeTensor, which only torch's dispatcher can serve."""
-
-    def __missing__(self, kind: type) -> bool:
-        plain = torch.Tensor.__torch_dispatch__
-        self[kind] = issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is plain
-        return self[kind]
-
-
-_HAS_OWN_DATA = _HasOwnData()
+    return getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     for tensor in tensors:
-        if not _HAS_OWN_DATA[type(tensor)] or tensor.layout is not torch.strided:
+        if not _has_own_data(type(tensor)) or tensor.layout is not torch.strided:
             return False
     return True
 
