@@ -22,6 +22,7 @@ from support.torch_groups import (  # noqa: E402
     EMULATOR,
     everyones,
     expect_kernels,
+    run_forked,
     same,
     values,
     yali_group,
@@ -209,7 +210,7 @@ ANY_DEVICE = [
 @pytest.mark.parametrize("world", [2, 4])
 def test_the_backend_on_the_cpu(world, tmp_path):
     scenarios = [*ANY_DEVICE, the_group_may_span_machines, the_examples_match]
-    assert_all_passed(launch("torchrun", world, scenarios, tmp_path, env=EMULATOR))
+    run_forked(world, scenarios, tmp_path, imports=["torch._dynamo"], env=EMULATOR)
 
 
 def test_a_barrier_waits_for_the_gpus_in_use_and_touches_no_other(monkeypatch):

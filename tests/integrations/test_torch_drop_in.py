@@ -21,6 +21,7 @@ from support.torch_groups import (  # noqa: E402
     default_group,
     everyones,
     expect_kernels,
+    run_forked,
     same,
     values,
     yali_group,
@@ -727,12 +728,12 @@ WITH_THE_COMPILER = [
 @pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_cpu_tensors(world, tmp_path):
     on_the_emulator = [switch_to_the_emulator, *ANY_ROUTE, *ON_THE_EMULATOR]
-    launch("torchrun", world, ANY_ROUTE + ON_GLOO + on_the_emulator, tmp_path, timeout=120).check()
+    run_forked(world, ANY_ROUTE + ON_GLOO + on_the_emulator, tmp_path, timeout=120)
 
 
 @pytest.mark.slow
 def test_torchs_compiler_and_debug_modes(tmp_path):
-    launch("torchrun", 2, WITH_THE_COMPILER, tmp_path, env=EMULATOR).check()
+    run_forked(2, WITH_THE_COMPILER, tmp_path, imports=["torch._dynamo"], env=EMULATOR)
 
 
 @pytest.mark.gpu

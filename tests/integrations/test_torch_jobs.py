@@ -11,7 +11,7 @@ from torch import nn  # noqa: E402
 
 from support.hybrid import each_process_is_a_host_to_nccl  # noqa: E402
 from support.launch import launch  # noqa: E402
-from support.torch_groups import EMULATOR, default_group  # noqa: E402
+from support.torch_groups import EMULATOR, default_group, run_forked  # noqa: E402
 
 WIDTH, STEPS = 16, 3
 
@@ -170,7 +170,8 @@ JOBS = [
 
 @pytest.mark.slow
 def test_jobs_on_the_emulator_agree_with_gloo(tmp_path):
-    launch("torchrun", 4, JOBS, tmp_path, env={"CUDA_VISIBLE_DEVICES": "", **EMULATOR}).check()
+    imports = [f"torch.distributed.{name}" for name in ("pipelining", "fsdp", "checkpoint")]
+    run_forked(4, JOBS, tmp_path, imports=imports, env=EMULATOR)
 
 
 @pytest.mark.gpu

@@ -1,8 +1,13 @@
 """Process groups of the "yali" backend, for the scenarios of `support.launch`."""
 
+import inspect
 import itertools
+import os
+import runpy
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -10,8 +15,31 @@ import torch.distributed as dist
 
 import yali_numba.torch  # noqa: F401
 
+from support.launch import launch
+
 EMULATOR = {"YALI_TORCH_CPU": "emulator"}
 _stores = itertools.count()
+
+for _name in os.environ.get("IMPORT_BEFORE_FORKING", "").split():
+    import_module(_name)
+
+
+def _in_turn(rank, steps):
+    load = cache(runpy.run_path)
+    for path, name in steps:
+        load(path)[name](rank)
+        rank.barrier()
+
+
+def run_forked(world, scenarios, folder, *, imports=(), env=None, timeout=300):
+    """On the CPU, in ranks that are forks of one process, so that torch is imported only once.
+
+    Importing takes longer than most scenarios do. The first failure ends the run.
+    """
+    steps = [(inspect.getfile(scenario), scenario.__name__) for scenario in scenarios]
+    modules = " ".join(["yali_numba.integrations.torch.backend", *imports])
+    env = {"CUDA_VISIBLE_DEVICES": "", "IMPORT_BEFORE_FORKING": modules, **(env or {})}
+    launch("bare", world, [(_in_turn, {"steps": steps})], folder, env=env, timeout=timeout).check()
 
 
 @contextmanager
