@@ -213,6 +213,15 @@ def test_the_backend_on_the_cpu(world, tmp_path):
     run_forked(world, scenarios, tmp_path, imports=["torch._dynamo"], env=EMULATOR)
 
 
+def test_every_call_on_tensors_that_this_torch_has_is_overridden():
+    """One that is not would reach NCCL out of order with ours, and gloo without dense tensors."""
+    from yali_numba.integrations.torch.backend import ProcessGroupYali
+
+    docs = {name: method.__doc__ or "" for name, method in vars(dist.ProcessGroup).items()}
+    calls = {name for name, doc in docs.items() if "Tensor" in doc and "-> c10d::Work" in doc}
+    assert len(calls) > 15 and not calls - vars(ProcessGroupYali).keys()
+
+
 def test_a_barrier_waits_for_the_gpus_in_use_and_touches_no_other(monkeypatch):
     """torch's current GPU is 0 here, and the process has only used GPU 2."""
     import yali_numba.torch  # noqa: F401

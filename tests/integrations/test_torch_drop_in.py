@@ -117,7 +117,7 @@ def a_strided_view_gets_the_result_and_spares_its_neighbours(rank):
         (torch.float32, lambda x, **o: dist.reduce_scatter_tensor(x, column(x.repeat(n)), **o)),
         (torch.float32, pass_on),
     ]  # fmt: skip
-    if hasattr(dist, "gather_single"):
+    if hasattr(dist, "gather_single") and rank.device != "cpu":  # Gloo lacks it.
         calls += [(torch.float32, lambda x, **o: dist.gather_single(column(x[:2] + 1), x, 1, **o))]
     if rank.device == "cpu":
         calls += [(torch.uint8, dist.all_reduce)]

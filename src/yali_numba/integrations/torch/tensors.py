@@ -43,7 +43,8 @@ def _has_own_data(kind: type) -> bool:
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     for tensor in tensors:
-        if not _has_own_data(type(tensor)) or tensor.layout is not torch.strided:
+        is_wrapper = type(tensor) is not torch.Tensor and not _has_own_data(type(tensor))
+        if is_wrapper or tensor.layout is not torch.strided:
             return False
     return True
 
