@@ -15,7 +15,7 @@ from ..util import torch_private as private
 
 
 def has_history(tensor: Any) -> bool:
-    """A leaf has none, and writing it only gives it a new value, as an optimiser does."""
+    """Whether autograd computed it. Writing a leaf only sets its value, as an optimiser does."""
     base = private.base_of(tensor)
     return bool(base.requires_grad and not base.is_leaf)
 
@@ -29,7 +29,7 @@ class Autograd:
         self.bump_versions: Callable[[Sequence[Any]], None] = private.increment_version
 
     def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> bool:
-        """Returns whether, in any mode, there is no more to do than to bump the versions."""
+        """Returns True if no tensor needs a gradient, so a repeat need only bump the versions."""
         written, sources, tensor_type = [], [], self._torch.Tensor
         for array, argument in zip(spec.arrays, given):  # noqa: B905 - strict= costs 0.2 us
             index = 0

@@ -113,7 +113,7 @@ class ProcessGroupYali(dist.ProcessGroup):
         return self._comms[kind]
 
     def _new_comm(self, device: torch.device, timeout: float) -> Comm:
-        """Not by `Comm.from_torch`, which needs a group that torch has on its lists."""
+        """`Comm.from_torch` would refuse a group that torch has not registered, like a split."""
         if device.type == "cuda":
             self._connector.move_to(device.index)
             self._connector.try_at_first("collective", device.index)
@@ -156,7 +156,7 @@ class ProcessGroupYali(dist.ProcessGroup):
         return work
 
     def _serve_for_graphs(self, call: Call) -> Any:
-        """While a compiled graph may be the one to wait for a call, which it finds by tensor."""
+        """Registers the work under its outputs, so that a compiled graph can wait for it."""
         private.set_allow_inflight_collective_as_graph_input(False)  # Not for our inner calls.
         try:
             work = self._serve(call)
@@ -310,8 +310,8 @@ class ProcessGroupYali(dist.ProcessGroup):
         self._barriers.close()
         self._plain.shutdown()
         if failure:
-            # torch forgets a group only after this returns, and until then makes no other.
-            if self in private.world.pg_map:  # Raising would also stop it destroying the others.
+            # If we raise, torch keeps the group registered, and refuses to make it again.
+            if self in private.world.pg_map:  # So we finish its job, for one group or for all.
                 dist.destroy_process_group(private.group_being_destroyed(self))
             raise failure
 

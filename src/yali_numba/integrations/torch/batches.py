@@ -31,7 +31,7 @@ class Block:
             self._works.append(work)
 
     def add_to_nccl(self, call: Call, rank: int, side: SideStream) -> Any:
-        """NCCL launches nothing until the block ends."""
+        """NCCL may launch nothing until the block ends, so results are copied back only then."""
         dense, copy_back = with_dense_tensors(call, rank)
         if self._side is None:
             private.start_coalescing(self._plain, self._device)

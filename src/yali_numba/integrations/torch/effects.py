@@ -39,7 +39,7 @@ def keep_in_order(op: Any) -> None:
 
 
 def _never_recompute(op: Any) -> None:
-    """The compiler would repeat a checkpointed block's op in the backward pass, and fail at it."""
+    """Save the op's result in a checkpointed block. The compiler fails if it must repeat it."""
     partitioners: Any = inspect.getmodule(private.force_save_effectful_ops)
     save_results = partitioners.force_save_effectful_ops  # It skips ops marked to be recomputed.
 

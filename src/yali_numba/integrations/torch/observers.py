@@ -1,4 +1,4 @@
-"""Showing a call to what watches torch's dispatcher, which our own routes do not go through."""
+"""Showing a call to autograd, modes and the profiler, though it skips torch's dispatcher."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

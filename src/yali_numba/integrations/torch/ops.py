@@ -106,7 +106,7 @@ def _trace_allreduce_rmsnorm(*arguments: Any) -> tuple[list[Tensor], list[Tensor
 def _new_results(
     sends: list[Tensor], residuals: list[Tensor], weights: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A Comm goes by counts alone, and would normalise across rows whose length is not weight's."""
+    """Checks the shapes. A Comm sees only counts, and would take `weight`'s length for a row's."""
     for send, residual, weight in zip(sends, residuals, weights, strict=False):
         if residual.shape != send.shape:
             raise ValueError(
@@ -127,7 +127,7 @@ def _remember_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _norm_backward(ctx: Any, of_outs: list[Tensor], of_residuals: list[Tensor]) -> tuple[Any, ...]:
-    """Each rank's own through the norm and the add, in float32, and then through the sum."""
+    """Each rank differentiates the norm and the add in float32. Then the gradients are summed."""
     saved, to_residuals, to_weights = ctx.saved_tensors, [], []
     for index, (of_out, of_residual) in enumerate(zip(of_outs, of_residuals, strict=True)):
         rows, weight = saved[index].float(), saved[len(of_outs) + index]

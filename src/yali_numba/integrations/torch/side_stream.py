@@ -19,7 +19,7 @@ class SideStream:
         self.stream: Any = torch.cuda.Stream(index, priority=-1)  # type: ignore[no-untyped-call]
         self._ours = _naming(self.stream)
         self._known: dict[int, tuple[Any, dict[str, int]]] = {}  # the callers' streams, by handle
-        self._is_ahead = False  # whether it has calls that no synchronous one has waited for
+        self._is_ahead = False  # whether a synchronous call must first wait for this stream
 
     def _current(self) -> tuple[Any, dict[str, int]]:
         handle = private.cuda_getCurrentRawStream(self.index)
@@ -36,9 +36,7 @@ class SideStream:
         event.record(current)
         event.wait(self.stream)
         self._is_ahead = True
-        device = private.cuda_exchangeDevice(
-            self.index
-        )  # Setting a stream would change it for good.
+        device = private.cuda_exchangeDevice(self.index)  # Setting a stream also sets the device.
         try:
             private.cuda_setStream(**self._ours)
             body(*arguments)

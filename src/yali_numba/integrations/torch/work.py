@@ -21,7 +21,7 @@ _NAP_SECONDS = 0.0002
 
 
 class Work(dist.Work):
-    """A call that is over, or queued on the caller's own stream. `comm` is None for NCCL's."""
+    """A call that is over, or queued on the caller's stream. `comm` is None if NCCL has it."""
 
     def __init__(self, comm: Comm | None, results: list[Tensor]) -> None:
         super().__init__()

@@ -93,7 +93,7 @@ def _match(pattern: CallFunction, node: fx.Node) -> dict[str, Any]:
 
 
 def _is_static_scale(node: fx.Node) -> bool:
-    """An input of the graph is there before the norm, wherever it is first used."""
+    """One float32 that is an input of the graph, and so exists before the norm runs."""
     scale: Tensor = node.meta["val"]
     lone = scale.numel() == 1 and scale.dim() <= 1
     return node.op == "placeholder" and lone and scale.dtype == torch.float32
