@@ -148,10 +148,12 @@ class Engine:
         with self._sharing_lock:
             self.check_open()
             try:
-                if board.unseen_failure:
-                    # If a peer gave up at this very step, its own words say more than the board.
-                    barrier(self._group, step.__name__)
-                self.check()
+                # A failure that comes after this look is found by the step's own exchange.
+                if board.alarmed:
+                    if board.unseen_failure:
+                        # If a peer gave up at this very step, its words say more than the board.
+                        barrier(self._group, step.__name__)
+                    self.check()
                 return step(self._group, self.runtime, *arguments)
             except BaseException as error:
                 # A refusal leaves the ranks in step. After anything else, the Comm has failed.
