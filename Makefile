@@ -21,7 +21,7 @@ EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))
 # Only tests that need a GPU use these.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nccl4py $(CUDA:cu%=cupy-cuda%x))
 
-.PHONY: run dist test test-slow test-vllm lint
+.PHONY: run dist test test-slow test-torch test-vllm lint
 
 run: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/yali bench $(ARGS)
@@ -44,6 +44,16 @@ test-slow: $(VENV)/dev-$(EXTRAS)
 
 test-vllm: $(VENV)/vllm-$(VLLM)
 	PYTHONPATH=$< $(BIN)/pytest -q tests/integrations/test_vllm.py
+
+# `make test-torch TORCH=2.11.0` runs the tests of torch on that release, in a venv of its own.
+test-torch: WANTED = $(if $(filter torch%,$(TORCH)),,torch==)$(TORCH)
+test-torch: OWN = $(VENV)/$(shell echo '$(firstword $(WANTED))' | tr -cs 'a-z0-9.\n' -)
+test-torch:
+	$(MAKE) VENV=$(OWN) TORCH='$(WANTED)' $(OWN)/dev-$(EXTRAS)
+	$(OWN)/bin/pytest -q tests/integrations/test_torch_*.py tests/norm/test_torch_op.py \
+	  tests/integrations/test_autograd.py tests/integrations/test_mem_pool.py \
+	  tests/test_arguments.py tests/test_lifetime.py \
+	  tests/processes/test_on_the_cpu.py::test_torch_groups_are_left_and_made_again
 
 lint: $(VENV)/dev-$(EXTRAS)
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from .group.base import LocalGroup
 from .group.join import Carrier, join, on_one_machine
 from .group.mpi import MpiCarrier
 from .group.torch import TorchCarrier
-from .protocol.dtypes import as_dtype, check_op
+from .protocol.dtypes import as_dtype, as_op
 from .runtime import registration
 
 DEFAULT_TIMEOUT = 300.0
@@ -121,7 +121,7 @@ class Comm:
         """Reduce all ranks' `send` into every rank's `recv`, or in place. Returns that array."""
         if recv is None:
             recv = send
-        self._call("allreduce", (send, recv), check_op(op), 0, stream, plan)
+        self._call("allreduce", (send, recv), as_op(op), 0, stream, plan)
         return recv
 
     def allreduce_rmsnorm(
@@ -155,20 +155,14 @@ class Comm:
             scale=scale,
             token_scales=token_scales,
         )
-        self._call_with_norm(arrays, eps, weight_bias, stream, plan)
-        return out
-
-    def _call_with_norm(
-        self, arrays: tuple[Any, ...], eps: float, weight_bias: float, stream: Any, plan: Any
-    ) -> None:
-        """The new residual is an array of its own here, which lets an op leave its inputs alone."""
         self._call(RMSNORM.name, arrays, "sum", 0, stream, plan, RMSNORM.scalars(eps, weight_bias))
+        return out
 
     def reduce_scatter(
         self, send: Any, recv: Any, *, op: Any = "sum", stream: Any = None, plan: Plan | None = None
     ) -> Any:
         """Reduce all ranks' `send`, and give rank r part r of it in `recv`. Returns `recv`."""
-        self._call("reduce_scatter", (send, recv), check_op(op), 0, stream, plan)
+        self._call("reduce_scatter", (send, recv), as_op(op), 0, stream, plan)
         return recv
 
     def allgather(
@@ -240,9 +234,7 @@ class Comm:
     ) -> None:
         """Compile and load every kernel for these dtypes and ops, so that no later call must."""
         specs = [collective_named(name) for name in _listed(collectives)]
-        self._engine.warmup(
-            specs, [*map(as_dtype, _listed(dtypes))], [*map(check_op, _listed(ops))]
-        )
+        self._engine.warmup(specs, [*map(as_dtype, _listed(dtypes))], [*map(as_op, _listed(ops))])
 
     def sync(self) -> None:
         """Wait for the calls made so far, and raise any failure."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..protocol.dtypes import Dtype, as_dtype
+from ..util import torch_private as private
 
 CPU = -1
 UNKNOWN = -2  # the array does not say, so the driver is asked
@@ -83,14 +84,11 @@ ABSENT = Buffer(0, 0, as_dtype("uint8"), UNKNOWN, True, None, _legacy_stream)
 
 def _torch_reader(torch: Any) -> Callable[[Any], Buffer]:
     dtypes: dict[Any, Dtype] = {}
-    # The public torch.cuda.current_stream() takes longer than a launch.
-    raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     ordering = Ordering.TORCH
 
     def current_stream(buffer: Buffer) -> Stream:
-        if raw_stream is None:
-            return torch.cuda.current_stream(buffer.device).cuda_stream, torch
-        return raw_stream(buffer.device), torch  # torch never destroys its streams.
+        # The public torch.cuda.current_stream() takes longer than a launch.
+        return private.cuda_getCurrentRawStream(buffer.device), torch  # It never destroys one.
 
     def read(tensor: Any) -> Buffer:
         try:

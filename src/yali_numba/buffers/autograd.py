@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from ..protocol.collectives import CollectiveSpec
+from ..collectives import Collective
 from ..util import torch_private as private
 
 
@@ -28,14 +28,14 @@ class Autograd:
         self._ranks, self._refuses_gradients = ranks, refuses_gradients
         self.bump_versions: Callable[[Sequence[Any]], None] = private.increment_version
 
-    def after_call(self, spec: CollectiveSpec, given: Sequence[Any], root: int) -> bool:
+    def after_call(self, spec: Collective, given: Sequence[Any], root: int) -> bool:
         """Returns True if no tensor needs a gradient, so a repeat need only bump the versions."""
         written, sources, tensor_type = [], [], self._torch.Tensor
         for array, argument in zip(spec.arrays, given):  # noqa: B905 - strict= costs 0.2 us
             index = 0
             for one in argument if isinstance(argument, (list, tuple)) else (argument,):
                 if isinstance(one, tensor_type):
-                    if array.written and not (spec.rooted and self._ranks[index] == root):
+                    if spec.writes(array, self._ranks[index], root):
                         written.append(one)
                     if one.requires_grad and self._refuses_gradients:
                         sources.append(one)

@@ -21,7 +21,7 @@ from ..measure.speed_of_light import SpeedOfLight, measure_speed_of_light
 from ..measure.sweep import Sweep, measure_row, sizes_between
 from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
 from ..measure.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
-from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, check_op
+from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, as_op
 from ..protocol.layout import MAX_HIDDEN
 from ..util.files import check_writable, write_atomically
 from ..util.sizes import KiB, MiB, divide_up, format_size
@@ -223,8 +223,7 @@ def _dtypes(flag: str | None) -> list[Dtype]:
 def _ops(given: str) -> list[str]:
     if given.lower() == "all":
         return list(ARITHMETIC)
-    check_op(given.lower())
-    return [given.lower()]
+    return [as_op(given.lower())]
 
 
 def _roots(given: str, world: int) -> list[int]:

@@ -71,8 +71,9 @@ class Collective(ABC):
         self.has_parts = any(array.shape == PARTS for array in self.arrays)
         written = [array.name for array in self.arrays if self.writes(array, rank=0, root=0)]
         self.writes_recv_alone = written == ["recv"]  # on every rank
-        # Puts anything that there is one of for each array, given by name, in the arrays' order.
-        self.by_name: Any = namedtuple("ByName", [array.name for array in self.arrays])  # type: ignore[misc]
+        # Puts a call's arrays, given by name, in their order. Those left out are None.
+        names = [array.name for array in self.arrays]
+        self.by_name: Any = namedtuple("ByName", names, defaults=[None] * len(names))  # type: ignore[misc]
 
     @abstractmethod
     def bus_factor(self, world: int) -> float:

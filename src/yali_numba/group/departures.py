@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from ..util import torch_private as private
 from .lifelines import rank_lost
 
 _SECONDS_APART = 0.5
@@ -19,9 +20,9 @@ _UNUSED_TAG = 0x79616C69
 
 def gloo_of(group: Any) -> Any:
     """A process group's gloo backend, or None."""
-    torch = sys.modules["torch"]
+    cpu = sys.modules["torch"].device("cpu")
     with suppress(RuntimeError):
-        gloo = getattr(group, "watched_gloo", None) or group._get_backend(torch.device("cpu"))
+        gloo = getattr(group, "watched_gloo", None) or private.get_backend(group, cpu)
         return gloo if gloo.name() == "gloo" else None
     return None
 

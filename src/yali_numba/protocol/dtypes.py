@@ -130,7 +130,7 @@ def check_reducible(dtype: Dtype, op: str | None = None) -> None:
         raise ValueError(f"op {op!r} does not apply to {dtype}; use {', '.join(_OPS_OF[dtype])}")
 
 
-def check_op(spelling: Any) -> str:
+def as_op(spelling: Any) -> str:
     """Look up a name, or a constant of mpi4py or torch. Whoever has one has imported its module."""
     if isinstance(spelling, str) and spelling in OPS:
         return spelling

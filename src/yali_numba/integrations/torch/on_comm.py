@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
-from ...protocol.dtypes import as_dtype, check_op, check_reducible
+from ...protocol.dtypes import as_dtype, takes
 from . import operations
 from .operations import Call
 from .premultiplied import PREMUL_SUM
@@ -36,12 +36,7 @@ def body_for(call: Call, op: str | None) -> Body | None:
 def _can_reduce(dtype: torch.dtype, op: str | None) -> bool:
     if op == PREMUL_SUM:
         return dtype.is_floating_point and _can_reduce(dtype, "sum")
-    try:
-        check_op(op)
-        check_reducible(as_dtype(dtype), op)
-    except (TypeError, ValueError):
-        return False
-    return True
+    return takes(as_dtype(dtype), op)
 
 
 def _one_each(call: Call) -> bool:

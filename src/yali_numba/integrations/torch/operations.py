@@ -20,12 +20,9 @@ _OPTIONAL: dict[str, Any] = {
     "op": (c10d.ReduceOp, c10d.ReduceOp.RedOpType),
     "timeout": (timedelta, float, type(None)),
 }
-_OP_NAMES = {
-    int(getattr(c10d.ReduceOp.RedOpType, theirs)): ours
-    for theirs, ours in [
-        *[("SUM", "sum"), ("PRODUCT", "prod"), ("MIN", "min"), ("MAX", "max"), ("AVG", "avg")],
-        *[("BAND", "band"), ("BOR", "bor"), ("BXOR", "bxor"), ("PREMUL_SUM", "premul_sum")],
-    ]
+_OP_NAMES = {  # by number. All but one of torch's names are ours, in capitals.
+    int(kind): name.lower().replace("product", "prod")
+    for name, kind in c10d.ReduceOp.RedOpType.__members__.items()
 }
 
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ...buffers.autograd import has_history
+from ...collectives import RMSNORM
 from ...comm import Comm
 from ...engine.names import comm_named
+from ...protocol.dtypes import as_op
 from ...util import torch_private as private
 from .effects import keep_in_order
 from .tensors import copy_back, dense
@@ -23,7 +25,7 @@ Tensors = TypeVar("Tensors", Tensor, list[Tensor])
 @torch.library.custom_op("yali::allreduce", mutates_args=())
 def _allreduce(tensors: list[Tensor], comm: str, op: str) -> list[Tensor]:
     results = _like(tensors)
-    comm_named(comm).allreduce([tensor.contiguous() for tensor in tensors], results, op=op)
+    comm_named(comm).allreduce(list(map(dense, tensors)), results, op=op)
     return results
 
 
@@ -89,11 +91,15 @@ def _allreduce_rmsnorm(
     weight_bias: float,
 ) -> tuple[list[Tensor], list[Tensor]]:
     outs, new_residuals = _new_results(sends, residuals, weights)
-    sends, residuals, weights = (
-        [tensor.contiguous() for tensor in tensors] for tensors in (sends, residuals, weights)
+    arrays = RMSNORM.by_name(
+        send=list(map(dense, sends)),
+        recv=outs,
+        residual=list(map(dense, residuals)),
+        new_residual=new_residuals,
+        weight=list(map(dense, weights)),
     )
-    arrays = sends, outs, residuals, new_residuals, weights, None, None
-    comm_named(comm)._call_with_norm(arrays, eps, weight_bias, None, None)
+    scalars = RMSNORM.scalars(eps, weight_bias)
+    comm_named(comm)._call(RMSNORM.name, arrays, "sum", 0, None, None, scalars)
     return outs, new_residuals
 
 
@@ -161,15 +167,15 @@ def _name_of(comm: Comm) -> str:
     return comm._name
 
 
-def allreduce(tensor: Tensors, comm: Comm, *, op: str = "sum") -> Tensors:
+def allreduce(tensor: Tensors, comm: Comm, *, op: Any = "sum") -> Tensors:
     """A new tensor holding all ranks' `tensor` reduced; a list where `comm` drives several."""
-    results: Any = _allreduce(_listed(tensor), _name_of(comm), op)
+    results: Any = _allreduce(_listed(tensor), _name_of(comm), as_op(op))
     return results[0] if isinstance(tensor, Tensor) else results  # type: ignore[no-any-return]
 
 
-def allreduce_(tensor: Tensors, comm: Comm, *, op: str = "sum") -> Tensors:
+def allreduce_(tensor: Tensors, comm: Comm, *, op: Any = "sum") -> Tensors:
     """Like `allreduce`, in place. Returns `tensor`."""
-    tensors = _listed(tensor)
+    tensors, op = _listed(tensor), as_op(op)
     is_differentiated = torch.is_grad_enabled() and any(has_history(each) for each in tensors)
     (_allreduce_and_copy if is_differentiated else _allreduce_in_place)(tensors, _name_of(comm), op)
     return tensor
