@@ -126,14 +126,14 @@ def test_a_checkpointed_block_compiles_and_has_its_gradient(backend):
 @pytest.mark.slow
 def test_inductor_caches_a_graph_that_holds_the_ops(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    counters = torch._dynamo.utils.counters["inductor"]
+    counters = torch._dynamo.utils.counters  # torch may replace the Counters inside it.
     with yali.Comm(["cpu"] * 2) as comm:
         for _ in range(2):
             torch.compiler.reset()
-            hits = counters["fxgraph_cache_hit"]
+            hits = counters["inductor"]["fxgraph_cache_hit"]
             compiled = torch.compile(lambda xs: allreduce(xs, comm), fullgraph=True)
             assert compiled(inputs("cpu"))[0].equal(sum(inputs("cpu")))
-    assert counters["fxgraph_cache_hit"] == hits + 1
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 def test_an_op_with_no_gradient_compiles_until_one_is_asked_for():
