@@ -13,7 +13,6 @@ from yali_numba.util import torch_private
 torch = pytest.importorskip("torch")
 
 PACKAGE, PRIVATE = Path(yali_numba.__file__).parent, Path(torch_private.__file__)
-NOT_YET = {"arrays.py", "departures.py", "device.py"}
 USES_TORCH = re.compile(r"""import torch|from torch|["']torch[."']|torch_private""")
 FRAMES = {"_getframe", "currentframe", "f_back", "f_locals"}
 
@@ -49,8 +48,7 @@ def test_no_other_file_spells_a_private_name_of_torchs_or_reads_its_frames():
     theirs = overridable | {"_base", "_timeout", "_schema", "_C"}
     found = set()
     for path, tree in trees.items():
-        uses_torch = "integrations" in path.parts or USES_TORCH.search(sources[path])
-        if uses_torch and path.name not in NOT_YET:
+        if "integrations" in path.parts or USES_TORCH.search(sources[path]):
             names = {*spelled_in(tree), *overridable.intersection(defined_in(tree))}
             names = {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} | names & FRAMES
             found |= {f"{path.name}: {name}" for name in names - (ours - theirs)}

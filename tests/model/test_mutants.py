@@ -1,5 +1,6 @@
 """The shipped kernels pass every scenario, and fail one if any synchronisation is weakened."""
 
+import itertools
 import re
 
 import pytest
@@ -8,6 +9,24 @@ from yali_numba.emulator.checker.mutants import all_mutants
 from yali_numba.emulator.checker.scenarios import find_fault, scenarios
 
 SEEDS = range(60)
+# Only to save time: for a mutant whose name matches, scenarios with this in theirs are tried first.
+LIKELY = {
+    "wait_for_workers": "two ops",
+    "last_if_left": "leaves",
+    "report_mismatch": "one more",
+    "overlap|count_blocks": "at once",
+    "keep_waiting|raise_alarm|refuse_later|withdraw": "a rank",
+    "norm|_rows|_batch|choose_scale": "allreduce_rmsnorm of 192",
+}
+
+
+def first_fault(mutant):
+    words = [word for pattern, word in LIKELY.items() if re.search(pattern, mutant.name)]
+    likely = [each for each in scenarios() if any(word in each.name for word in words)]
+    for seed, scenario in itertools.product(SEEDS[:20], likely):
+        if fault := scenario.fault(scenario.harness(seed, mutant)):
+            return scenario, fault
+    return find_fault(mutant, SEEDS)
 
 
 @pytest.mark.parametrize("scenario", list(scenarios()), ids=lambda scenario: scenario.name)
@@ -20,7 +39,7 @@ def test_the_shipped_kernels_pass(scenario):
 @pytest.mark.parametrize("name", sorted(all_mutants()))
 def test_mutant_is_caught(name):
     mutant = all_mutants()[name]
-    found = find_fault(mutant, SEEDS)
+    found = first_fault(mutant)
     assert found, f"nothing needs this, so remove it or add a scenario that does: {mutant}"
     scenario, fault = found
     assert scenario.fault(scenario.harness(fault.seed)) is None, "it is not the mutant's fault"

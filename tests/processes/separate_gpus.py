@@ -11,6 +11,7 @@ import pytest
 import yali_numba as yali
 from processes.common import terms, total
 from yali_numba.gpu import probe
+from yali_numba.util import torch_private
 from yali_numba.util.log import logger
 
 from support.reference import KERNELS
@@ -59,9 +60,9 @@ def gpus_are_told_apart_however_they_are_numbered(me):
 def _torch_on(current, contexts):
     """A torch that has started CUDA, which its builds for the CPU cannot do."""
     cuda = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: current)
-    inside = SimpleNamespace(_cuda_hasPrimaryContext=contexts.__contains__)
     with pytest.MonkeyPatch.context() as patch, mock.patch.object(logger, "warning") as warn:
-        patch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, _C=inside))
+        patch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+        patch.setitem(vars(torch_private), "cuda_hasPrimaryContext", contexts.__contains__)
         yield warn
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import YaliError
+from ..util import torch_private as private
 from .blocks import Capacity
 from .driver import DriverCall, checked, cu, device_count
 
@@ -94,6 +95,6 @@ def current_gpu() -> int | None:
     if torch is not None and torch.cuda.is_initialized():  # It makes a context only when it must.
         index = int(torch.cuda.current_device())
         # It also answers 0 if nothing was chosen. Choosing or using GPU 0 leaves a context there.
-        return index if index or torch._C._cuda_hasPrimaryContext(0) else None
+        return index if index or private.cuda_hasPrimaryContext(0) else None
     status, device = cu.cuCtxGetDevice()
     return None if status else int(device)
