@@ -16,7 +16,7 @@ LIKELY = {
     "report_mismatch": "one more",
     "overlap|count_blocks": "at once",
     "keep_waiting|raise_alarm|refuse_later|withdraw": "a rank",
-    "norm|_rows|_batch|choose_scale": "allreduce_rmsnorm of 192",
+    "normalise|norm_rounds|_rows|_batch|choose_scale": "allreduce_rmsnorm of 192",
 }
 
 
