@@ -18,7 +18,8 @@ from toy import Biased, Toy, Weighed
 
 
 @pytest.fixture(autouse=True)
-def toy(monkeypatch):
+def toy(monkeypatch, tmp_path):
+    monkeypatch.setenv("YALI_CACHE_DIR", str(tmp_path))  # Its keys cover no source but ours.
     monkeypatch.setitem(KERNELS, "toy", Toy())
     monkeypatch.setattr(AllReduce, "kernels", (*AllReduce.kernels, "toy"))
 

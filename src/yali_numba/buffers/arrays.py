@@ -155,14 +155,9 @@ def _check_strides(shape: Sequence[int], strides: Sequence[int] | None, itemsize
         expected *= length
 
 
-def _is_jax(array: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(array, jax.Array)
-
-
 def _read_dlpack(array: Any, consumer: Consumer) -> Buffer:
     # JAX's arrays are immutable, but its capsules are of a version that cannot say so.
-    is_jax = _is_jax(array)
+    is_jax = isinstance(array, getattr(sys.modules.get("jax"), "Array", ()))
     if array.__dlpack_device__()[0] == 1:  # kDLCPU
         return _read_numpy(np.asarray(array) if is_jax else np.from_dlpack(array))
     from cuda.core.utils import StridedMemoryView

@@ -132,7 +132,7 @@ def bench(
     has_rows = "hidden" in spec.parameters
     if hidden and not has_rows:
         raise ValueError(f"{collective} has no rows; leave --hidden out")
-    if spec.ops == ("sum",) and "sum" not in ops:
+    if "op" not in spec.parameters and spec.default_op not in (None, *ops):
         raise ValueError(f"{collective} always sums; leave --op out")
     overrides = {name: v for name, v in (("kernel", kernel), ("lanes", lanes)) if v is not None}
 
@@ -182,7 +182,7 @@ def _run(job: Job, testbed: Testbed, sweep: Sweep, registered: bool) -> text.Rep
             "world_size": job.world_size,
             "processes": job.world_size // len(job.devices),
             "emulated": job.emulated,
-            "shared_gpu": testbed.shares_devices and not job.emulated,
+            "shared_gpu": len(set(testbed.identities)) < job.world_size and not job.emulated,
             "transport": testbed.transport,
             "registered": registered,
             "offset": sweep.offset,

@@ -76,7 +76,7 @@ def _check_all(job: Job, testbed: Testbed, kinds: list[tuple[str, str]]) -> Iter
 def _cases(collective: str, dtype: str, nbytes: int, world: int) -> Iterator[Case]:
     """Nothing, a little and a lot; in place and not; aligned, and differently on each rank."""
     kind, spec = as_dtype(dtype), COLLECTIVES[collective]
-    op, root = spec.ops[0], world - 1 if "root" in spec.parameters else 0
+    op, root = spec.default_op, world - 1 if "root" in spec.parameters else 0
     most = nbytes // kind.itemsize // world
     for share, in_place, stagger in (
         (0, False, 0),

@@ -31,7 +31,8 @@ def races(
         fault = next(filter(None, (each.fault(each.harness(seed)) for seed in seeds)), None)
         print(f"{'FAULT' if fault else 'ok':7}{each.name}", flush=True)
         if fault:
-            print(fault, f"To replay and draw it: {_replay_command(each, fault)}", sep="\n")
+            replay = f"--scenario {shlex.quote(each.name)} --seed {fault.seed} --schedules 1"
+            print(fault, f"To replay and draw it: yali races {replay} --svg fault.svg", sep="\n")
             if svg_path and not failed:
                 _draw(each, fault, svg_path)
             failed += 1
@@ -47,11 +48,6 @@ def _choose(text: str | None) -> list[Scenario]:
     if chosen := chosen or [each for each in every if (text or "") in each.name]:
         return chosen
     raise ValueError(f"no scenario has {text!r} in its name; `yali races --schedules 1` lists them")
-
-
-def _replay_command(scenario: Scenario, fault: Fault) -> str:
-    name = shlex.quote(scenario.name)
-    return f"yali races --scenario {name} --seed {fault.seed} --schedules 1 --svg fault.svg"
 
 
 def _draw(scenario: Scenario, fault: Fault, path: Path) -> None:

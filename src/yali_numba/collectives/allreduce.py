@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..protocol.arithmetic import reduce_ranks
-from ..protocol.dtypes import OPS
 from .base import RECV, SEND, Array, Collective, NcclCall
 
 
@@ -11,8 +10,7 @@ class AllReduce(Collective):
     name = "allreduce"
     arrays: tuple[Array, ...] = SEND, RECV
     kernels: tuple[str, ...] = "packet", "flash", "stream", "push", "push2", "staged"
-    ops: tuple[str, ...] = OPS
-    parameters = ("op",)
+    default_op, parameters = "sum", ("op",)
     stages: tuple[str, ...] = "reduce_scatter", "allgather"
 
     def bus_factor(self, world: int) -> float:

@@ -32,7 +32,7 @@ class AllReduceRmsNorm(AllReduce):
         Array("token_scales", ("tokens",), _FLOAT32, written=True, optional=True),
     )
     kernels = "push_norm", "push2_norm", "staged_norm"
-    ops, parameters, stages = ("sum",), ("hidden",), ()
+    parameters, stages = ("hidden",), ()
     epilogues: ClassVar = {
         "norm": "yali_numba.device.epilogues.norm",
         "quantiser": "yali_numba.device.epilogues.fp8",

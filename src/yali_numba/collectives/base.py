@@ -56,7 +56,7 @@ class Collective(ABC):
     name: str  # also that of its method of `Comm`
     arrays: tuple[Array, ...]  # send and recv come first
     kernels: tuple[str, ...]  # those that serve it, each for the dtypes that it takes
-    ops: tuple[str | None, ...] = (None,)  # the first is the default
+    default_op: str | None = None  # None if it only copies
     # What ranks must agree on besides size and dtype. "op" and "root" are its method's keywords.
     parameters: tuple[str, ...] = ()
     # Across machines, the collectives that run inside each before and after NCCL's part.
@@ -64,10 +64,9 @@ class Collective(ABC):
     epilogues: ClassVar[Mapping[str, Any]] = {}  # modules, by their fields of `Variant`
 
     def __init__(self) -> None:
-        if lacking := [
-            field for field in ("name", "arrays", "kernels") if not hasattr(self, field)
-        ]:
-            raise TypeError(f"{type(self).__name__} must give its {' and '.join(lacking)}")
+        for field in "name", "arrays", "kernels":
+            if not hasattr(self, field):
+                raise TypeError(f"{type(self).__name__} must give its {field}")
         self.has_parts = any(array.shape == PARTS for array in self.arrays)
         written = [array.name for array in self.arrays if self.writes(array, rank=0, root=0)]
         self.writes_recv_alone = written == ["recv"]  # on every rank
@@ -117,16 +116,16 @@ class Collective(ABC):
         return tuple(math.prod(axes[axis] for axis in array.shape) for array in self.arrays)
 
     def takes(self, dtype: Dtype, op: str | None = "sum") -> bool:
-        return self.ops == (None,) or (op in self.ops and takes(dtype, op))
+        return self.default_op is None or takes(dtype, op)
 
     def check(self, dtype: Dtype, op: str | None = None) -> None:
         """Raise unless it takes this dtype, with this op if one is given."""
-        if self.ops != (None,):
+        if self.default_op:
             check_reducible(dtype, op)
 
     def pairs(self, dtypes: Sequence[Dtype], ops: Sequence[str]) -> list[tuple[Dtype, str | None]]:
         """The dtypes and ops of its calls among these. Raises for a dtype that has none."""
-        given = ops if "op" in self.parameters else self.ops
+        given: Sequence[Any] = ops if "op" in self.parameters else [self.default_op]
         for dtype in dtypes:
             if not any(self.takes(dtype, op) for op in given):
                 self.check(dtype, given[0])

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ..protocol.arithmetic import reduce_ranks
-from ..protocol.dtypes import OPS
 from .base import PARTS, RECV, SEND, Collective, NcclCall
 
 
@@ -13,7 +12,7 @@ class ReduceScatter(Collective):
     name = "reduce_scatter"
     arrays = SEND._replace(shape=PARTS), RECV
     kernels = "packet", "flash", "stream", "push2", "staged"
-    ops, parameters = OPS, ("op",)
+    default_op, parameters = "sum", ("op",)
 
     def bus_factor(self, world: int) -> float:
         return (world - 1) / world

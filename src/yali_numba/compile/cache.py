@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import YaliError
-from ..kernels import KERNELS
 from ..protocol.variant import Variant
 from ..util.files import write_atomically
 from ..util.signals import interrupts_put_off
@@ -53,8 +52,8 @@ def directory() -> Path:
 
 
 @cache
-def _source_digest(kernel_source: Path) -> str:
-    digest = hashlib.sha256(kernel_source.read_bytes())
+def _source_digest() -> str:
+    digest = hashlib.sha256()
     for path in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
         digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes() + b"\0")
     return digest.hexdigest()
@@ -70,9 +69,8 @@ def _compiler_versions() -> str:
 
 
 def _name(variant: Variant, arch: int, made_by: str) -> str:
-    source = _source_digest(KERNELS[variant.kernel].source)
-    key = hashlib.sha256(f"{_FORMAT} {source} {made_by} {variant!r} {arch}".encode()).hexdigest()
-    return f"{variant}-sm{arch}-{key[:32]}.bin"
+    key = f"{_FORMAT} {_source_digest()} {made_by} {variant!r} {arch}"
+    return f"{variant}-sm{arch}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 
 def _path(variant: Variant, arch: int) -> Path:

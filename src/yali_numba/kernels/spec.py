@@ -10,9 +10,7 @@ from ..collectives import COLLECTIVES, Collective, Message
 from ..collectives.base import PARTS
 from ..protocol.call import Call
 from ..protocol.dtypes import Dtype
-from ..protocol.layout import (
-    VECTOR,
-)
+from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from ..util.sizes import KiB, divide_up
 
@@ -47,10 +45,6 @@ class KernelSpec:
     @property
     def module(self) -> str:
         return f"yali_numba.kernels.{self.name}"
-
-    @property
-    def source(self) -> Path:
-        return source_of(self.module)
 
     def runs(self, collective: Collective, dtype: Dtype) -> bool:
         return self.name in collective.kernels and collective.takes(dtype)
@@ -95,7 +89,7 @@ class KernelSpec:
         """What a GPU runs for such calls."""
         spec = COLLECTIVES[collective]
         return Variant(
-            *(self.name, collective, dtype, op if spec.ops[0] else None, world),
+            *(self.name, collective, dtype, op if spec.default_op else None, world),
             threads=self.threads(world),
             fallback=fallback or DEFAULT_KERNEL if self.direct else None,
             batch=self.batch(world),

@@ -36,6 +36,6 @@ class Stream(KernelSpec):
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:
         """As `make_schedule` in the kernel cuts a message into pieces."""
-        if message.spec.has_parts or (message.spec.ops[0] and message.world <= 2):
+        if message.spec.has_parts or (message.spec.default_op and message.world <= 2):
             return min(blocks, divide_up(message.rank_bytes, slot_bytes))
         return min(blocks, divide_up(min(message.share_bytes, message.nbytes), slot_bytes // 2))

@@ -3,53 +3,20 @@
 import ctypes
 import os
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from ..protocol.dtypes import Dtype
 
+if TYPE_CHECKING:  # It needs the CUDA bindings.
+    from .gpu_endpoint import GpuEndpoint
+
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 ALIGNMENT = 256
-
-
-class Endpoint(Protocol):
-    """One rank's device and a stream on it. Memory goes by address."""
-
-    stream: Any  # as a Comm takes it
-    identity: str  # the same for endpoints that share a device, in whichever process
-    hardware: dict[str, Any]
-
-    def free_bytes(self) -> int: ...
-
-    def allocate(self, nbytes: int, undo: ExitStack) -> int: ...
-
-    def array(self, address: int, count: int, dtype: Dtype) -> Any:
-        """That memory, as a Comm takes it."""
-
-    def write(self, address: int, data: Bytes) -> None: ...
-
-    def copy(self, target: int, source: int, nbytes: int) -> None: ...
-
-    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
-
-    def read(self, address: int, nbytes: int) -> AbstractContextManager[Bytes]:
-        """Lend the bytes as the stream leaves them. Several threads may read at once."""
-
-    def wait(self) -> None: ...
-
-    def mark_time(self, undo: ExitStack) -> Any:
-        """Note the time at which the stream gets this far."""
-
-    def seconds_between(self, start: Any, end: Any) -> float:
-        """From one mark to another, once the stream has passed both."""
-
-    def begin_capture(self, undo: ExitStack) -> None: ...
-
-    def end_capture(self, undo: ExitStack) -> Callable[[], object]:
-        """Gives a function that replays the captured graph."""
+# One rank's device and a stream on it. Memory goes by address.
+Endpoint: TypeAlias = "CpuEndpoint | GpuEndpoint"
 
 
 def host_bytes(address: int, nbytes: int) -> Bytes:
@@ -59,8 +26,8 @@ def host_bytes(address: int, nbytes: int) -> Bytes:
 class CpuEndpoint:
     """An emulated call is over when it returns, so there is no stream and nothing to wait for."""
 
-    stream = None
-    identity = "cpu"
+    stream = None  # as a Comm takes it
+    identity = "cpu"  # the same for endpoints that share a device, in whichever process
 
     def __init__(self) -> None:
         self.hardware: dict[str, Any] = {"name": "CPU emulator"}
@@ -86,6 +53,7 @@ class CpuEndpoint:
         ctypes.memset(address, byte, nbytes)
 
     def read(self, address: int, nbytes: int) -> AbstractContextManager[Bytes]:
+        """Lend the bytes as the stream leaves them. Several threads may read at once."""
         return nullcontext(host_bytes(address, nbytes))
 
     def wait(self) -> None:

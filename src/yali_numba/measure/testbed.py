@@ -36,10 +36,6 @@ class Testbed:
     def transport(self) -> str:
         return Internals(self.comm).transport
 
-    @property
-    def shares_devices(self) -> bool:
-        return len(set(self.identities)) < len(self.identities)
-
     def room(self) -> int:
         """Collective: the bytes that every rank can still allocate."""
         shares = [s.free_bytes() // self.identities.count(s.identity) for s in self.endpoints]

@@ -158,15 +158,6 @@ def _time_round(
     return seconds if method.timing == "latency" else [statistics.fmean(seconds)]
 
 
-def replays_lasting(
-    microseconds: float, replays: int, call: Action, endpoints: Sequence[Endpoint], job: Job
-) -> Method:
-    """Collective: replays of a graph with enough calls to last about that long."""
-    probe = time_calls(call, endpoints, job, Method("cuda-events", 1, captured=2)).median
-    captured = min(MOST_CAPTURED, math.ceil(microseconds / max(probe, 1)))
-    return Method("cuda-events", replays, captured=captured)
-
-
 def wait(endpoints: Sequence[Endpoint]) -> None:
     for endpoint in endpoints:
         endpoint.wait()

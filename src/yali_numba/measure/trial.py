@@ -1,5 +1,6 @@
 """One call, laid out in a testbed's arenas, to be timed and verified."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from ..protocol.dtypes import Dtype
 from ..protocol.layout import FLOAT, MAX_HIDDEN
 from .patterns import PERIOD, POISON, Block, count_wrong, random_block, tile
 from .testbed import Testbed
-from .timing import Action, Method, Samples, replays_lasting, time_calls, wait
+from .timing import MOST_CAPTURED, Action, Method, Samples, time_calls, wait
 
 _PERIOD_ROWS = 13  # a prime, so that a row that lands a share or a slot away is seen
 
@@ -142,9 +143,10 @@ class Trial:
         return self.wrong()
 
     def replays_lasting(self, microseconds: float, replays: int) -> Method:
-        return replays_lasting(
-            microseconds, replays, self.call, self.testbed.endpoints, self.testbed.job
-        )
+        """Replays of a graph with enough calls to last about that long."""
+        probe = self.time(Method("cuda-events", 1, captured=2)).median
+        captured = min(MOST_CAPTURED, math.ceil(microseconds / max(probe, 1)))
+        return Method("cuda-events", replays, captured=captured)
 
     def time(self, method: Method, before: Action | None = None) -> Samples:
         samples = time_calls(self.call, self.testbed.endpoints, self.testbed.job, method, before)
@@ -156,7 +158,8 @@ class Trial:
         if not checks:
             return Result(samples, None)
         # The timed calls are verified too, unless each one reduced the result of the last.
-        spec, others = self.case.spec, self.case.spec.arrays[2:]
-        compounds = (self.case.in_place and spec.ops[0]) or any(each.in_place for each in others)
+        spec = self.case.spec
+        adds_to_an_input = any(array.in_place for array in spec.arrays[2:])
+        compounds = adds_to_an_input or (self.case.in_place and spec.default_op)
         wrong = 0 if compounds else self.wrong()
         return Result(samples, wrong + sum(self.check() for _ in range(checks)))

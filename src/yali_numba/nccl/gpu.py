@@ -182,6 +182,7 @@ class Nccl:
                 self._end(nccl.comm_abort)
 
     def wait(self) -> None:
+        """Until the calls made so far are done or have failed, at most a timeout from now."""
         if not self._ended.is_set():
             self._runtime.queues.wait(self._gives_up)
 

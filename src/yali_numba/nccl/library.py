@@ -1,10 +1,12 @@
 """What the route needs from NCCL, or from what plays its part on "cpu"."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ..buffers.arrays import Buffer
 from ..collectives import Collective
+
+if TYPE_CHECKING:  # Each needs libraries that the other does not.
+    from .gpu import Nccl
+    from .stand_in import StandIn
 
 
 class Team(NamedTuple):
@@ -23,16 +25,5 @@ class TeamCall(NamedTuple):
     root: int
 
 
-class Library(Protocol):
-    def run(
-        self, call: TeamCall, sends: Sequence[Buffer], recvs: Sequence[Buffer], stream: Any
-    ) -> None:
-        """Make the call for the ranks driven here, in order with our kernels' calls.
-
-        If the group fails, this returns, and the board says why.
-        """
-
-    def wait(self) -> None:
-        """Return once the calls made so far are done or have failed, at most a timeout from now."""
-
-    def close(self) -> None: ...
+# Each makes a call in order with our kernels' calls. If the group fails, its board says why.
+Library: TypeAlias = "Nccl | StandIn"

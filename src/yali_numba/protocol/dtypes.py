@@ -85,7 +85,7 @@ def as_dtype(spelling: Any, *, warn: bool = True) -> Dtype:
         found = np.dtype(spelling)
     except (TypeError, ValueError, SyntaxError):
         kind = ValueError if isinstance(spelling, str) else TypeError
-        raise kind(f"unknown dtype {spelling!r}; use one of {reducible_names()}") from None
+        raise kind(f"unknown dtype {spelling!r}; use one of {_REDUCIBLE_NAMES}") from None
     if found.hasobject or not found.itemsize:
         raise TypeError(f"dtype {found} does not hold its values in the array; use a numeric one")
     return _intern(str(found), found.itemsize)
@@ -106,6 +106,7 @@ _OPS_OF = {
     for name in names.split()
 }
 REDUCIBLE = tuple(_OPS_OF)
+_REDUCIBLE_NAMES = ", ".join(dtype.name for dtype in REDUCIBLE)
 
 
 def takes(dtype: Dtype, op: str | None) -> bool:
@@ -119,13 +120,9 @@ def reduced_as(dtype: Dtype, op: str) -> tuple[Dtype, str]:
     return as_dtype({"complex64": "float32", "complex128": "float64"}.get(dtype.name, dtype)), op
 
 
-def reducible_names() -> str:
-    return ", ".join(dtype.name for dtype in REDUCIBLE)
-
-
 def check_reducible(dtype: Dtype, op: str | None = None) -> None:
     if dtype not in REDUCIBLE:
-        raise TypeError(f"dtype {dtype} cannot be reduced; convert to one of {reducible_names()}")
+        raise TypeError(f"dtype {dtype} cannot be reduced; convert to one of {_REDUCIBLE_NAMES}")
     if op is not None and not takes(dtype, op):
         raise ValueError(f"op {op!r} does not apply to {dtype}; use {', '.join(_OPS_OF[dtype])}")
 

@@ -9,7 +9,7 @@ from ..dispatch.plan import Plan
 from ..kernels import KERNELS, KernelSpec
 from ..protocol.call import PRIVATE, Call
 from ..protocol.variant import Variant
-from .signature import Signature, signed_name
+from .signature import NAMED_DTYPES, Signature
 
 # Takes a call's arrays and the caller's `stream` argument.
 Launcher = Callable[[Arrays, Any], None]
@@ -63,7 +63,8 @@ class Launch(NamedTuple):
         """One rank's arguments. Arrays that `of_rank` leaves out are private, and at address 0."""
         message, signed = self.message, self.signed_as or self.plan
         settings = {name: getattr(signed, name) for name in KERNELS[signed.kernel].settings}
-        what = message.collective, signed.kernel, signed_name(message.dtype), message.rank_bytes
+        dtype = message.dtype.name if message.dtype.name in NAMED_DTYPES else None
+        what = message.collective, signed.kernel, dtype, message.rank_bytes
         low, high = Signature(*what, self.op, self.root, hidden=message.hidden, **settings).pack()
         own = self._own_arguments() | (self.fallback._own_arguments() if self.fallback else {})
         own |= {array.name: 0 for array in message.spec.arrays} | dict(self.scalars)

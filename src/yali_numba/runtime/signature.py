@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 
 from ..collectives import COLLECTIVES
 from ..kernels import KERNELS
-from ..protocol.dtypes import OPS, REDUCIBLE, Dtype
+from ..protocol.dtypes import OPS, REDUCIBLE
 from ..protocol.layout import HEADER_WORD_BITS, MAX_BYTES, MAX_HIDDEN, MAX_RANKS, SETTINGS
 
 _CHOICES = {"op": OPS, "root": range(MAX_RANKS), "hidden": range(MAX_HIDDEN + 1), **SETTINGS}
 # Any other dtype is only ever copied, and is compared by its size in bytes alone.
-_NAMED_DTYPES = (
+NAMED_DTYPES = (
     *(dtype.name for dtype in REDUCIBLE),
     *("int16", "uint16", "float8_e4m3fn", "float8_e5m2"),
 )
@@ -48,12 +48,7 @@ def _fields(known: Mapping[str, Any]) -> Iterator[tuple[str, Sequence[Any]]]:
     """The digits of a signature, lowest first. The first two say which others it has."""
     yield "collective", list(COLLECTIVES)
     yield "kernel", list(KERNELS)
-    yield "dtype", (None, *_NAMED_DTYPES)
+    yield "dtype", (None, *NAMED_DTYPES)
     for name in COLLECTIVES[known["collective"]].parameters + KERNELS[known["kernel"]].settings:
         yield name, _CHOICES[name]
     yield "nbytes", range(MAX_BYTES + 1)
-
-
-def signed_name(dtype: Dtype) -> str | None:
-    """The dtype as a signature gives it."""
-    return dtype.name if dtype.name in _NAMED_DTYPES else None

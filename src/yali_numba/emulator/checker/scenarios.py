@@ -61,7 +61,7 @@ class Exercise:
 
         spec, nbytes = self.spec, 4 * self.count * self.spec.parts(world)
         message = Message(spec.name, as_dtype("float32"), nbytes, world, self.hidden)
-        op = self.op if spec.ops[0] else None
+        op = self.op if spec.default_op else None
         return Launch(message, op, 0, plan_for(self.kernel), scalars=spec.scalars())
 
     def inputs(self, world: int) -> dict[str, Any]:
