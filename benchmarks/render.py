@@ -244,6 +244,7 @@ _SENTENCES: dict[str, Callable[[list[Figure]], Iterable[str]]] = {
     "in_place": _against("In place takes {} times as long"),
     "dtypes": _against("16-bit floats take {} times as long"),
     "collectives": _against("The other collectives take {} times as long"),
+    "alltoall": _against("All-to-all takes {} times as long as an all-gather of as many bytes"),
     "unfused": _against("It takes {} times as long as our all-reduce and a compiled norm"),
     "alignment": _misaligned,
     "evenness": _evenness,

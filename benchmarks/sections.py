@@ -30,6 +30,7 @@ TARGETS = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
 _SIZES = [KiB << shift for shift in range(0, 21, 2)]
 _WORLDS = tuple(range(2, MAX_RANKS + 1))
 _OTHER_COLLECTIVES = "reduce_scatter", "allgather", "broadcast"
+_COPIES = "alltoall", "allgather"
 _SIXTEEN = ("float16", "bfloat16")
 _PLAIN = Method("throughput", steps=2000, warmup=100, rounds=REPLAYS)
 
@@ -127,6 +128,12 @@ def collectives(session: Session) -> None:
         for name in _OTHER_COLLECTIVES:
             case = whole._replace(collective=name)
             _against(session, _label(ranks, whole.nbytes, name), case, whole, ranks, 1, "allreduce")
+
+
+def alltoall(session: Session) -> None:
+    for ranks, nbytes in itertools.product((2, 4, 8), (16 * KiB, 256 * KiB, 4 * MiB, 64 * MiB)):
+        case, gather = (case_of(nbytes, "bfloat16")._replace(collective=name) for name in _COPIES)
+        _against(session, _label(ranks, nbytes), case, gather, ranks, 1, "allgather")
 
 
 def host(session: Session) -> None:
@@ -280,6 +287,7 @@ SECTIONS = {
         Section(targets, worlds=(2, 4, 8)),
         Section(ranks, worlds=(2, 4, 8)),
         Section(collectives, (2, 4), collectives=("allreduce", *_OTHER_COLLECTIVES)),
+        Section(alltoall, (2, 4, 8), ("bfloat16",), _COPIES),
         Section(in_place, worlds=(2, 4, 8)),
         Section(dtypes, (2, 4, 8), dtypes=("float32", *_SIXTEEN)),
         Section(alignment, _WORLDS, dtypes=("float32", "float16")),

@@ -67,6 +67,18 @@ REFUSED = {
         "7 elements, which 2 ranks cannot share",
     ),
     "gather size": (lambda c, x, y: c.allgather(x, y), "recv of rank 0 has 64 .* needs 128"),
+    "all-to-all in place": (
+        lambda c, x, y: c.alltoall(x, x),
+        "overlaps its send; use separate arrays$",
+    ),
+    "all-to-all parts": (
+        lambda c, x, y: c.alltoall([t[0, :7] for t in x], [t[0, :7] for t in y]),
+        "7 elements, which 2 ranks cannot share",
+    ),
+    "all-to-all size": (
+        lambda c, x, y: c.alltoall(x, [t[:4] for t in y]),
+        "recv of rank 0 has 32 .* needs 64",
+    ),
     "another's part": (
         lambda c, x, y: c.allgather([t[:4] for t in x], x),
         "recv of rank 1 partly overlaps its send",

@@ -103,6 +103,8 @@ OTHERS = [
     ("allgather", "bfloat16", None, 2, 90),
     ("broadcast", "uint8", None, 2, 90),
     ("broadcast", "float64", None, 7, 100),
+    ("alltoall", "bfloat16", None, 2, 90),
+    ("alltoall", "uint8", None, 8, 80),
 ]
 
 

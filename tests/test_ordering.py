@@ -22,6 +22,7 @@ RESULTS = {
     "allreduce": [TOTAL, TOTAL],
     "reduce_scatter": np.split(TOTAL, 2),
     "allgather": [np.concatenate(VALUES)] * 2,
+    "alltoall": [np.concatenate([each[start:][:4] for each in VALUES]) for start in (0, 4)],
 }
 
 

@@ -110,7 +110,7 @@ def test_every_plan_fits(table, most_blocks, collective, dtype, count, world, ke
         assert runs.kernel in kernels_for(collective, dtype)
         has_slots, blocks = runs.kernel in WITH_SLOTS, runs.lanes * runs.ctas_per_lane
         assert 1 <= blocks <= most_blocks - (not has_slots)
-        sharded = collective in ("reduce_scatter", "allgather")
+        sharded = collective in ("reduce_scatter", "allgather", "alltoall")
         sent = nbytes // (world if sharded else 1)
         if runs.kernel == "packet":
             assert sent <= packet_capacity(world)
@@ -170,7 +170,7 @@ def test_a_dtype_may_be_spelled_many_ways(comm):
         (2**20, {"kernel": "stream", "slot_bytes": 1000}, "multiple of 256"),
         (2**20, {"kernel": "stream", "lanes": 128, "slot_bytes": MiB}, "lanes times slot size"),
         (16, {"slot_bytes": 256}, "does not apply to push"),
-        (16, {"collective": "alltoall"}, "unknown collective"),
+        (16, {"collective": "gather"}, "unknown collective"),
         (5, {"collective": "allgather"}, "multiple of 2"),
         (-1, {}, "count"),
         (1.5, {}, "count"),

@@ -172,6 +172,13 @@ class Comm:
         self._call("allgather", (send, recv), None, 0, stream, plan)
         return recv
 
+    def alltoall(
+        self, send: Any, recv: Any, *, stream: Any = None, plan: Plan | None = None
+    ) -> Any:
+        """Copy part q of rank r's `send` to part r of rank q's `recv`. Returns `recv`."""
+        self._call("alltoall", (send, recv), None, 0, stream, plan)
+        return recv
+
     def broadcast(
         self, array: Any, *, root: int = 0, stream: Any = None, plan: Plan | None = None
     ) -> Any:

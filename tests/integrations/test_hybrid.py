@@ -118,6 +118,7 @@ def every_collective_is_right(rank, layout):
     cases = [Case(n, places=places[n % 3]) for n in (0, 1, 7, 8, 9, 64, 131, 603)]
     cases += [Case(40, plan={"kernel": "nccl"}), Case(5, "reduce_scatter", "int32", "avg")]
     cases += [Case(5, "allgather", op=None), Case(5, "broadcast", "uint8", None, root=2)]
+    cases += [Case(count, "alltoall", "int16", None) for count in (0, 5)]
     if layout == "abab":
         pairs = [(dtype, op) for dtype in reference.DTYPES for op in reference.OPS]
         cases += [Case(37, dtype=d, op=o, places=places[i % 3]) for i, (d, o) in enumerate(pairs)]

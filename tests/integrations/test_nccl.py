@@ -87,6 +87,12 @@ class Bindings:
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, comm, stream):
         self.calls.append(("broadcast", sendbuff, recvbuff, count, datatype, root, comm, stream))
 
+    def send(self, sendbuff, count, datatype, peer, comm, stream):
+        self.calls.append(("send", sendbuff, count, datatype, peer, comm[0]))
+
+    def recv(self, recvbuff, count, datatype, peer, comm, stream):
+        self.calls.append(("recv", recvbuff, count, datatype, peer, comm[0]))
+
     def comm_get_async_error(self, comm):
         return self.status
 
@@ -152,6 +158,20 @@ def test_ranks_of_one_process_call_nccl_as_one_group(bindings, call, dtype, coun
     for order, stream in zip(runtime.queues.orders, streams, strict=True):
         order.before_launch.assert_called_once_with((stream, None))
         order.after_plain_launch.assert_called_once_with((stream, None), True)
+
+
+def test_an_all_to_all_is_a_send_and_a_recv_for_each_pair_in_one_group(bindings):
+    library, _ = connect()
+    sends, recvs = ([describe(np.zeros(6, "int16")) for _ in range(2)] for _ in range(2))
+    library.run(TeamCall(WHOLE, COLLECTIVES["alltoall"], None, 0), sends, recvs, [1 << 20, 1 << 21])
+    library.close()
+    calls = [
+        (name, buffers[rank].address + 6 * peer, 6, Bindings.DataType.Uint8, peer, rank)
+        for rank in range(2)
+        for peer in range(2)
+        for name, buffers in (("send", sends), ("recv", recvs))
+    ]
+    assert bindings.calls == ["start", *calls, "end"]
 
 
 def test_missing_nccl_names_the_extra(monkeypatch):
@@ -352,7 +372,7 @@ def two_machines_give_right_results(rank):
     cases += [Case(5001, plan={"kernel": kernel}) for kernel in STAGE_KERNELS]
     cases += [Case(1003, dtype="bfloat16"), Case(1003, dtype="int32", op="avg")]
     cases += [Case(50, "reduce_scatter", places=places[1]), Case(50, "allgather", op=None)]
-    cases += [Case(50, "broadcast", "uint8", None, root=2)]
+    cases += [Case(50, "broadcast", "uint8", None, root=2), Case(51, "alltoall", "uint8", None)]
     cases += [Case(50, dtype=d, op=o, plan=NCCL) for d in reference.DTYPES for o in reference.OPS]
     for case in cases:
         check_exactly(comm, rank.device, case)
@@ -367,6 +387,7 @@ def every_collective_agrees_with_nccl(rank):
     kinds = [("allreduce", d, "sum") for d in ("float32", "float16", "bfloat16", "int32")]
     kinds += [("allreduce", "float32", "max"), ("reduce_scatter", "float32", "sum")]
     kinds += [("allgather", "float32", None), ("broadcast", "float32", None)]
+    kinds += [("alltoall", "bfloat16", None)]
     for kind in kinds:
         root = int(kind[0] == "broadcast")
         theirs = check_exactly(comm, rank.device, Case(5001, *kind, root, NCCL))

@@ -48,7 +48,7 @@ def test_only_a_flash_that_just_reads_its_peers_needs_loads_to_stay(
     world, collective, in_place, kernel, transport
 ):
     exercise = Exercise(kernel, 72 if kernel in WITH_SLOTS else 12, collective, in_place=in_place)
-    only_reads = collective == "reduce_scatter" or (collective == "allreduce" and not in_place)
+    only_reads = collective in ("allreduce", "reduce_scatter", "alltoall") and not in_place
     needs = kernel == "flash" and transport == "peer" and only_reads
     found = races(world, [exercise], transport, Assumptions(finished_loads_stay=False))
     assert found == ({("array", "kernel reads", "caller writes")} if needs else set())

@@ -40,7 +40,7 @@ class Arrays:
     """Every rank's send and recv for one shape of call, and what each send must hold by now."""
 
     def __init__(self, harness, world, rng):
-        self.collective = str(rng.choice(reference.COLLECTIVES, p=[0.55, 0.15, 0.15, 0.15]))
+        self.collective = str(rng.choice(reference.COLLECTIVES, p=[0.48, *[0.13] * 4]))
         reduces = self.collective in ("allreduce", "reduce_scatter")
         self.dtype = str(rng.choice([*reference.DTYPES, *([] if reduces else ["uint8"])]))
         self.ops = reference.OPS if reduces else [None]
@@ -48,11 +48,12 @@ class Arrays:
         most = rng.choice([48, 300, 1600], p=[0.62, 0.3, 0.08]) * 2 // world
         count = int(rng.integers(most // 2 if most > 48 else 0, most + 1))
         count //= np.dtype(self.dtype).itemsize
-        send_count = count * world if self.collective == "reduce_scatter" else count
-        recv_count = count * world if self.collective == "allgather" else count
+        send_count = count * world if self.collective in ("reduce_scatter", "alltoall") else count
+        recv_count = count * world if self.collective in ("allgather", "alltoall") else count
         self.whole = max(send_count, recv_count)
         self.sends, self.recvs, self.in_place, self.inputs = [], [], [], None
         in_place, misaligned = rng.choice([0, 0.5, 1]), rng.random() < 0.3
+        in_place *= self.collective != "alltoall"
 
         def array(rank, name, size):
             offset = int(rng.integers(4)) * misaligned

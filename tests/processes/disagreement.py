@@ -21,6 +21,11 @@ _CALLS = [
     ({"count": 512}, {"count": 1024, "dtype": "float16"}, "512 float32 .* 1024 float16"),
     ({"op": "max"}, {}, "op max .* op sum"),
     ({"collective": "broadcast", "op": None}, {}, "to broadcast .* to allreduce"),
+    (
+        {"collective": "alltoall", "op": None},
+        {"collective": "allgather", "op": None},
+        "to alltoall .* to allgather",
+    ),
     ({"plan": {"kernel": "stream"}}, {"plan": {"kernel": "flash"}}, "stream.*flash.* same plan"),
 ]
 

@@ -11,7 +11,7 @@ from .memory import Arena
 
 @dataclass
 class Case:
-    count: int  # of the smaller of send and recv
+    count: int  # of one part, or of an array that has none
     collective: str = "allreduce"
     dtype: str = "float32"
     op: str | None = "sum"
@@ -28,8 +28,8 @@ class Prepared:
     def __init__(self, comm, device, case):
         self.comm, self.case = comm, case
         rng, world, count = np.random.default_rng(case.seed), comm.world_size, case.count
-        send_count = count * world if case.collective == "reduce_scatter" else count
-        self.recv_count = count * world if case.collective == "allgather" else count
+        send_count = count * world if case.collective in ("reduce_scatter", "alltoall") else count
+        self.recv_count = count * world if case.collective in ("allgather", "alltoall") else count
         self.whole = max(send_count, self.recv_count)
         inputs = [reference.random_values(rng, send_count, case.dtype) for _ in range(world)]
         self.results = reference.expected(case.collective, inputs, case.op, case.root)
@@ -38,7 +38,7 @@ class Prepared:
             send_at, recv_at, in_place = case.places[rank % len(case.places)]
             nbytes = (self.whole + max(send_at, recv_at)) * np.dtype(case.dtype).itemsize
             source = target = Arena(device, nbytes, rng)
-            if in_place or case.collective == "broadcast":
+            if (in_place and case.collective != "alltoall") or case.collective == "broadcast":
                 recv_at = send_at + rank * count * (send_count > count)
                 send_at += rank * count * (self.recv_count > count)
             else:
@@ -58,8 +58,8 @@ class Prepared:
         case, options = self.case, {"plan": self.plan(), **options}
         if case.collective == "broadcast":
             self.comm.broadcast(self.sends, root=case.root, **options)
-        elif case.collective == "allgather":
-            self.comm.allgather(self.sends, self.recvs, **options)
+        elif case.collective in ("allgather", "alltoall"):
+            getattr(self.comm, case.collective)(self.sends, self.recvs, **options)
         else:
             getattr(self.comm, case.collective)(self.sends, self.recvs, op=case.op, **options)
 

@@ -35,6 +35,9 @@ COVERING = [
     ("broadcast", "float32", None, 2),
     ("broadcast", "uint8", None, 4),
     ("broadcast", "complex128", None, 7),
+    ("alltoall", "bfloat16", None, 2),
+    ("alltoall", "uint8", None, 3),
+    ("alltoall", "float32", None, 8),
 ]
 MORE_COVERING = [
     ("allreduce", "int8", "avg", 3),

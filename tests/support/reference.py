@@ -16,7 +16,7 @@ MORE_PAIRS = [
 KERNELS = ("packet", "flash", "stream", "push", "push2", "staged")
 WITH_SLOTS = ("flash", "stream", "staged")
 WITH_CTAS = ("packet", "flash", "push", "push2")
-COLLECTIVES = ("allreduce", "reduce_scatter", "allgather", "broadcast")
+COLLECTIVES = ("allreduce", "reduce_scatter", "allgather", "broadcast", "alltoall")
 
 
 def is_float(dtype):
@@ -101,6 +101,9 @@ def expected(collective, inputs, op="sum", root=0):
     """Every rank's result."""
     if collective == "reduce_scatter":
         return np.split(reduce(inputs, op), len(inputs))
+    if collective == "alltoall":
+        parts = [np.split(values, len(inputs)) for values in inputs]
+        return [np.concatenate(from_each) for from_each in zip(*parts, strict=True)]
     if collective == "allreduce":
         return [reduce(inputs, op)] * len(inputs)
     return [np.concatenate(inputs) if collective == "allgather" else inputs[root]] * len(inputs)

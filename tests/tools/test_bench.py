@@ -59,6 +59,7 @@ def test_every_dtype_and_op_is_verified_on_misaligned_arrays():
         ("reduce_scatter", ["96", "8", "float", "sum", "-1"], 2 / 3),
         ("all_gather", ["96", "8", "float", "none", "-1"], 2 / 3),
         ("broadcast", ["100", "25", "float", "none", "2"], 1),
+        ("alltoall", ["96", "8", "float", "none", "-1"], 2 / 3),
     ],
 )
 def test_each_collective_has_its_counts_and_bus_bandwidth(collective, fields, factor, tmp_path):
@@ -249,7 +250,7 @@ def test_the_plot_is_an_image_with_a_curve_for_each_half(tmp_path):
         ("-a 4", ["-a"]),
         ("--lanes 0", ["lanes"]),
         ("--timing soon", ["--timing", "latency"]),
-        ("--collective alltoall", ["--collective"]),
+        ("--collective gather", ["--collective"]),
         ("--json no/such/folder/a.json", ["folder"]),
         ("--plot a.doc", [".png"]),
     ],

@@ -98,7 +98,7 @@ def test_the_default_is_this_machines_architecture(builds):
         ("-a 90 -d float33", "--datatype: unknown dtype"),
         ("-a 90 -d uint16", "uint16 cannot be reduced"),
         ("-a 90 -o mean", "--op cannot be 'mean'"),
-        ("-a 90 --collective alltoall", "--collective cannot be 'alltoall'"),
+        ("-a 90 --collective gather", "--collective cannot be 'gather'"),
     ],
 )
 def test_a_bad_option_is_named_before_anything_is_compiled(builds, arguments, complaint):

@@ -8,12 +8,13 @@ from ..util.sizes import divide_up, round_up
 from .allgather import AllGather
 from .allreduce import AllReduce
 from .allreduce_rmsnorm import AllReduceRmsNorm
+from .alltoall import AllToAll
 from .base import Collective as Collective
 from .broadcast import Broadcast
 from .reduce_scatter import ReduceScatter
 
 RMSNORM = AllReduceRmsNorm()
-_ALL = AllReduce(), ReduceScatter(), AllGather(), Broadcast(), RMSNORM
+_ALL = AllReduce(), ReduceScatter(), AllGather(), Broadcast(), RMSNORM, AllToAll()
 COLLECTIVES: dict[str, Collective] = {each.name: each for each in _ALL}
 
 

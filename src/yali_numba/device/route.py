@@ -8,6 +8,9 @@ contribute, reduces it, and delivers it to the ranks that want it:
     reduce_scatter   all            the owner
     allgather        the owner      all
     broadcast        the root       all but the root
+
+An alltoall has a part for each pair of ranks, and reduces none. Only the part that a rank sends to
+itself goes the way of a share. The others go straight from their senders to their receivers.
 """
 
 from typing import NamedTuple
@@ -26,10 +29,9 @@ class Share(NamedTuple):
 @device
 def share_of(variant: Variant, call: Call, owner: int, one_shot: bool) -> Share:
     """With `one_shot`, an allreduce is not cut up: each rank reduces all of it for itself."""
-    if variant.scatters:
-        return Share(owner * call.nbytes, 0, call.nbytes)
-    if variant.gathers:
-        return Share(0, owner * call.nbytes, call.nbytes)
+    if variant.scatters or variant.gathers:
+        part = owner * call.nbytes
+        return Share(part if variant.scatters else 0, part if variant.gathers else 0, call.nbytes)
     if one_shot:
         return Share(0, 0, call.nbytes)
     start = owner * call.share_bytes
@@ -54,6 +56,12 @@ def receives(variant: Variant, call: Call, rank: int) -> bool:
 def delivers(variant: Variant, one_shot: bool) -> bool:
     """Whether owners pass their shares on to other ranks."""
     return not (one_shot or variant.scatters)
+
+
+@device
+def transposes(variant: Variant) -> bool:
+    """Whether it is an alltoall."""
+    return variant.scatters and variant.gathers
 
 
 @device

@@ -15,13 +15,14 @@ from numba import cuda
 
 from ..device import ptx
 from ..device.barrier import entry_barrier, exit_barrier
+from ..device.copy import copy_all, set_copy
 from ..device.header import Header
 from ..device.lifecycle import end_call
 from ..device.ptx import device
 from ..device.reduce import reduce_elements, reduce_tiles, set_source, set_target
-from ..device.route import Share, contributes, delivers, receives, share_of
+from ..device.route import Share, contributes, delivers, receives, share_of, transposes
 from ..protocol.call import RingCall
-from ..protocol.layout import LINE
+from ..protocol.layout import COPIES_OUT, LINE
 from ..protocol.variant import Variant
 
 # A larger call's arrays overflow the L2 cache, so keeping them there would only push out the rest.
@@ -37,14 +38,16 @@ def flash(variant: Variant, call: RingCall, run_fallback: Any) -> None:
         # All ranks read the same headers, so all take the same path.
         no_peer = cuda.threadIdx.x >= variant.world
         if ptx.syncthreads_and(no_peer or (header.send != 0 and header.recv != 0)):
-            ok = reduce_directly(variant, call, number, header)
+            ok = run_directly(variant, call, number, header)
         else:
             ok = run_fallback(variant, call, number)
     end_call(variant, call, number, ok, cuda.gridDim.x)
 
 
 @device
-def reduce_directly(variant: Variant, call: RingCall, number: int, header: Header) -> bool:
+def run_directly(variant: Variant, call: RingCall, number: int, header: Header) -> bool:
+    if transposes(variant):
+        return pull_parts(variant, call, number, header)
     rank = cuda.threadIdx.x
     one_shot = False
     if variant.is_allreduce and call.nbytes <= variant.one_shot_limit:
@@ -70,6 +73,21 @@ def reduce_directly(variant: Variant, call: RingCall, number: int, header: Heade
 
     # Nobody gives its arrays back to the caller while a peer still reads or writes them.
     return exit_barrier(variant, call, number, delivers(variant, one_shot))
+
+
+@device
+def pull_parts(variant: Variant, call: RingCall, number: int, header: Header) -> bool:
+    """An alltoall: each block copies one stretch of our part of every rank's send, all at once."""
+    tiles = (call.nbytes - 1) // (cuda.gridDim.x * variant.tile_bytes) + 1
+    start = cuda.blockIdx.x * tiles * variant.tile_bytes
+    rank, nbytes = cuda.threadIdx.x, max(0, min(tiles * variant.tile_bytes, call.nbytes - start))
+    if rank < variant.world:
+        source = header.send + call.rank * call.nbytes + start
+        set_copy(COPIES_OUT, rank, source, call.recv + rank * call.nbytes + start, nbytes)
+    # Every thread needs the addresses that the first few have just stored.
+    cuda.syncthreads()
+    copy_all(variant, COPIES_OUT, nbytes)
+    return exit_barrier(variant, call, number, False)
 
 
 @device

@@ -18,7 +18,7 @@ from ..device.lifecycle import end_call
 from ..device.ptx import device
 from ..device.reduce import reduce_tiles, set_source, set_target
 from ..device.ring import load_origin, publish, store_origin, wait_for_slot
-from ..device.route import Share, contributes, delivers, next_rank, share_of
+from ..device.route import Share, contributes, delivers, next_rank, share_of, transposes
 from ..protocol.call import RingCall
 from ..protocol.layout import COPIES_IN, COPIES_OUT, RINGS
 from ..protocol.variant import Variant
@@ -38,7 +38,7 @@ def run_rounds(variant: Variant, call: RingCall, number: int) -> bool:
     start, stride = cuda.blockIdx.x * call.slot_bytes, call.ring_lanes * call.slot_bytes
     if cuda.blockIdx.x >= call.ring_lanes:
         return True
-    barriers = load_origin(call)
+    barriers, copies_out = load_origin(call), delivers(variant, False) or transposes(variant)
     while start < call.share_bytes:
         call = ptx.reread(call)
         longest = min(call.slot_bytes, call.share_bytes - start)
@@ -52,15 +52,17 @@ def run_rounds(variant: Variant, call: RingCall, number: int) -> bool:
             if not lane_barrier(variant, call, barriers):
                 return False
             barriers += 1
+        if transposes(variant):  # Peers copy these out, so they take the turn of a result.
+            copy_all(variant, COPIES_IN, longest)
         ours = piece_at(variant, call, call.rank, start)
         reduce_tiles(variant, ours.nbytes, first=0, step=1, evict_first=False)
         start += stride
         # The peers' results are in place, and they have read this round's inputs.
-        if delivers(variant, False) or start < call.share_bytes:
+        if copies_out or start < call.share_bytes:
             if not lane_barrier(variant, call, barriers):
                 return False
             barriers += 1
-        if delivers(variant, False):
+        if copies_out:
             copy_all(variant, COPIES_OUT, longest)
             # No thread may still need this round's addresses when the next are stored.
             cuda.syncthreads()
@@ -101,7 +103,8 @@ def set_round(variant: Variant, call: RingCall, start: int) -> None:
     send, recv = call.send + piece.send_offset, call.recv + piece.recv_offset
     copied = piece.nbytes if rank != us else 0
     set_copy(COPIES_IN, rank, send, slot_for(variant, call, rank, us), copied)
-    set_copy(COPIES_OUT, rank, slot_for(variant, call, rank, rank), recv, copied)
+    theirs = slot_for(variant, call, us if transposes(variant) else rank, rank)
+    set_copy(COPIES_OUT, rank, theirs, recv, copied)
     if contributes(variant, call, rank, us):
         set_source(variant, rank, send if rank == us else slot_for(variant, call, us, rank))
     # One slot serves all peers, so it is the target of only one of them.

@@ -4,7 +4,8 @@ Each share is cut into pieces, dealt out to the lanes in turn. A piece makes up 
 contributors scatter it to its owner, who reduces it in rank order, and then all gather the result.
 Every step of a lane works on three pieces at once, each at a different point of that journey, so a
 slot holds a scattered piece and, behind it, a reduced one. Two ranks skip the second hop: swapping
-whole messages costs them no more bytes than swapping halves twice.
+whole messages costs them no more bytes than swapping halves twice. In an alltoall a piece has
+one hop too, and its receiver copies it out as it came.
 """
 
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from ..device.ring import (
     wait_for_credit,
     wait_for_slot,
 )
-from ..device.route import Share, contributes, delivers, next_rank, receives, share_of
+from ..device.route import Share, contributes, delivers, next_rank, receives, share_of, transposes
 from ..protocol.call import RingCall
 from ..protocol.variant import Variant
 
@@ -110,12 +111,12 @@ def our_piece(variant: Variant, call: RingCall, schedule: Schedule, step: int) -
 
 @device
 def scatter_pieces(variant: Variant, call: RingCall, schedule: Schedule, step: int) -> None:
-    if variant.gathers:
+    if variant.gathers and not transposes(variant):
         return
     # Each rank starts with the one after it, so that no link gets all the traffic at once.
     owner = next_rank(variant, call.rank)
     while owner != call.rank:
-        if contributes(variant, call, call.rank, owner):
+        if transposes(variant) or contributes(variant, call, call.rank, owner):
             piece = piece_of(variant, call, schedule, owner, step)
             slot = slot_address(variant, call, call.rank, owner, step)
             copy(variant, call.send + piece.send_offset, slot, piece.nbytes)
@@ -143,7 +144,8 @@ def set_addresses(variant: Variant, call: RingCall, schedule: Schedule, step: in
 
 @device
 def gather_pieces(variant: Variant, call: RingCall, schedule: Schedule, step: int) -> None:
-    if not (delivers(variant, schedule.one_shot) and receives(variant, call, call.rank)):
+    comes = transposes(variant) or delivers(variant, schedule.one_shot)
+    if not (comes and receives(variant, call, call.rank)):
         return
     owner = next_rank(variant, call.rank)
     while owner != call.rank:

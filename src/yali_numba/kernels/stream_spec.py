@@ -29,7 +29,8 @@ class Stream(KernelSpec):
         return 128 if world > 4 else 80 if world > 2 else 64
 
     def shared_bytes(self, variant: Variant) -> int:
-        return STAGING + STAGES * variant.sources * variant.tile_bytes
+        sources = variant.world if variant.scatters else variant.sources
+        return STAGING + STAGES * sources * variant.tile_bytes
 
     def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
         return {"slot_bytes": slot_bytes, "ring_lanes": blocks}

@@ -249,6 +249,9 @@ def scenarios() -> Iterator[Scenario]:
     yield plain_scenario(
         2, Exercise("staged", 128, "reduce_scatter"), Exercise("staged", 128, "allgather")
     )
+    for kernel in "flash", "staged":
+        exchange = Exercise(kernel, 128, "alltoall")
+        yield plain_scenario(2, exchange, finished_loads_stay=KERNELS[kernel].direct)
     for fallback in (name for name, spec in KERNELS.items() if spec.body):
         yield plain_scenario(2, Exercise("flash", 70, private=(1,), fallback=fallback))
     # With one vector, a thread can write its result without ever looking at the alarm.
