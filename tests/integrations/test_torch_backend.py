@@ -74,6 +74,14 @@ def gathers_scatters_and_broadcasts_run_on_our_kernels(rank):
             call(dist.reduce_scatter, second, list(whole.chunk(rank.world)))
             call(dist.broadcast, copy, 1)
             same(torch.stack([first, second, copy]), torch.stack([share, share, values(rank, 1)]))
+            swapped, in_place = torch.zeros(len(whole), 2, device=rank.device)[:, 0], whole.clone()
+            call(dist.all_to_all_single, swapped, whole)
+            call(dist.all_to_all_single, in_place, in_place)
+            for result in swapped, in_place:
+                same(result, everyones(rank, len(whole)).chunk(rank.world, 1)[rank.rank].flatten())
+        uneven = torch.zeros(1, rank.world, device=rank.device)
+        with pytest.raises(ValueError, match="first dimension"):
+            dist.all_to_all_single(uneven, uneven + 1, group=group)
 
 
 def an_async_call_is_ordered_by_its_work_or_future(rank):
@@ -139,9 +147,13 @@ def the_rest_goes_to_gloo_or_nccl(rank):
         x = values(rank, rank.rank)
         dist.reduce(x, 0, group=group)
         assert rank.rank or torch.equal(x, everyones(rank).sum(0))
-        swapped = torch.zeros(rank.world, device=rank.device)
-        dist.all_to_all_single(swapped, values(rank, rank.rank, rank.world), group=group)
-        same(swapped, everyones(rank, rank.world)[:, rank.rank])
+        # The splits look equal to every rank but the last, which sends itself more.
+        splits = [1] * (rank.world - 1) + [1 + rank.is_last]
+        swapped = torch.zeros(sum(splits), device=rank.device)
+        dist.all_to_all_single(
+            swapped, values(rank, rank.rank, len(swapped)), splits, splits, group
+        )
+        same(swapped[: rank.world], everyones(rank, rank.world)[:, rank.rank])
         if rank.rank == 0:
             dist.send(values(rank, 7), 1, group)
         elif rank.rank == 1:

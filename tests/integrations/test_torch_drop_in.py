@@ -308,9 +308,11 @@ def async_calls_run_in_order_whatever_their_route(rank):
             x, y, z = (values(rank, rank.rank, 2 * n) for _ in range(3))
             _be_late(rank)
             dist.all_reduce(x, group=group, async_op=True)
-            dist.all_to_all_single(y, x, group=group, async_op=True)
+            dist.all_to_all_single(y, x, [2] * n, [2] * n, group, async_op=True)
             dist.all_reduce(y, group=group, async_op=True)
-            if work := dist.all_to_all_single(z, y, group=group, async_op=last_is_async):
+            if work := dist.all_to_all_single(
+                z, y, [2] * n, [2] * n, group, async_op=last_is_async
+            ):
                 work.wait()
             total = everyones(rank, 2 * n).sum(0)
             same(z, total.view(n, 2).sum(0).repeat(n))
@@ -326,7 +328,7 @@ def an_input_that_is_dropped_outlives_its_async_call(rank):
                 _be_late(rank)
             dist.all_reduce(spare, group=group, async_op=True)  # It holds up the next.
             if on_nccl:
-                dist.all_to_all_single(y, x, group=group, async_op=True)
+                dist.all_to_all_single(y, x, [2] * n, [2] * n, group, async_op=True)
             else:
                 dist.reduce_scatter_tensor(y[:2], x, group=group, async_op=True)
             del x

@@ -47,6 +47,11 @@ def _in_pairs(call: Call) -> bool:
     return len(call.outputs) == len(call.inputs)
 
 
+def _has_no_splits(call: Call) -> bool:
+    """Split sizes that are equal on this rank need not be so on the others."""
+    return not any(map(len, call.arguments[2:]))
+
+
 def has_equal_parts(call: Call) -> bool:
     """For a call between one tensor and a list with a part for each rank."""
     if not len(call.arguments[0]) == len(call.arguments[1]) == 1:
@@ -91,6 +96,17 @@ def _allgather_to_list(comm: Comm, call: Call, op: None) -> None:
         output.detach().copy_(part.view(output.shape))
 
 
+def _alltoall(comm: Comm, call: Call, op: None) -> None:
+    (send,), (recv,) = call.inputs, call.outputs
+    if not all(each.dim() and len(each) % comm.world_size == 0 for each in (send, recv)):
+        raise ValueError(
+            f"{comm.world_size} ranks cannot share the first dimensions of {tuple(send.shape)} and "
+            f"{tuple(recv.shape)} evenly; give all_to_all_single the split sizes"
+        )
+    overlaps = abs(send.data_ptr() - recv.data_ptr()) < send.nbytes
+    _each(comm.alltoall, [send.detach().clone() if overlaps else send], [recv])
+
+
 def _reduce_scatter(comm: Comm, call: Call, op: str) -> None:
     _each(comm.reduce_scatter, call.inputs, call.outputs, op=op)
 
@@ -107,6 +123,7 @@ _BODIES: dict[operations.Operation, tuple[Body, Callable[[Call], bool]]] = {
     operations.ALLGATHER: (_allgather_to_list, has_equal_parts),
     operations.ALLGATHER_SINGLE: (_allgather, _in_pairs),
     operations.ALLGATHER_COALESCED: (_allgather, _in_pairs),
+    operations.ALLTOALL_SINGLE: (_alltoall, _has_no_splits),
     operations.REDUCE_SCATTER: (_reduce_scatter_from_list, has_equal_parts),
     operations.REDUCE_SCATTER_SINGLE: (_reduce_scatter, _in_pairs),
     operations.REDUCE_SCATTER_COALESCED: (_reduce_scatter, _in_pairs),
