@@ -21,7 +21,7 @@ EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))
 # Only tests that need a GPU use these.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nccl4py $(CUDA:cu%=cupy-cuda%x))
 
-.PHONY: run dist test test-slow test-torch test-vllm lint
+.PHONY: run dist test test-slow test-torch install-vllm test-vllm lint
 
 run: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/yali bench $(ARGS)
@@ -40,7 +40,9 @@ test: $(VENV)/dev-$(EXTRAS)
 	$(BIN)/pytest -q -m "gpu and not slow"
 
 test-slow: $(VENV)/dev-$(EXTRAS)
-	$(BIN)/pytest -q -n 2 -m "slow and not gpu"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not gpu"
+
+install-vllm: $(VENV)/vllm-$(VLLM)
 
 test-vllm: $(VENV)/vllm-$(VLLM)
 	PYTHONPATH=$< $(BIN)/pytest -q tests/integrations/test_vllm.py

@@ -29,6 +29,15 @@ def pytest_runtest_setup(item):
         gpu.compile_ahead()
 
 
+@pytest.fixture
+def rare_collections():
+    """The compiler frees almost nothing, so looking for its garbage only takes time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000, 50, 100)
+    yield
+    gc.set_threshold(*usual)
+
+
 @pytest.fixture(params=["cpu", pytest.param(0, id="gpu", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on the emulator, and again on the first GPU."""

@@ -22,6 +22,8 @@ from support.scripts import run_python
 ARCHS = (75, 80, 90, 100)
 SOURCE = Path(yali_numba.__file__).parent
 
+pytestmark = pytest.mark.usefixtures("rare_collections")
+
 
 def pairwise(*axes):
     """Rows in which every value of each axis meets every value of every other."""

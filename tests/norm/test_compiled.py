@@ -15,7 +15,7 @@ from yali_numba.protocol.dtypes import as_dtype
 from support.gpu import needs_compiler
 from support.reference import assert_same_bits
 
-pytestmark = [pytest.mark.slow, needs_compiler]
+pytestmark = [pytest.mark.slow, needs_compiler, pytest.mark.usefixtures("rare_collections")]
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_nvlink_speed_counts_the_active_links_of_the_gpu_with_that_uuid(monkeypa
 def test_check_passes_every_kernel_and_says_that_no_gpu_was_tested():
     done = invoke("check", "--device", "cpu", "--full", "-g", "3")
     assert done.exit_code == 0, done.stdout
-    assert done.stdout.count(": ok\n") == 35 and "no GPU was tested" in done.stdout
+    assert done.stdout.count(": ok\n") == 40 and "no GPU was tested" in done.stdout
 
 
 def test_check_fails_on_wrong_results(monkeypatch):
@@ -72,10 +72,9 @@ def test_check_fails_on_wrong_results(monkeypatch):
         return total
 
     monkeypatch.setattr(primitives.Primitives, "combine", staticmethod(first_only))
-    monkeypatch.setattr(primitives.Primitives, "add_vectors", staticmethod(first_only))
     done = invoke("check", "--device", "cpu")
     assert done.exit_code == 1
-    assert done.stdout.count("WRONG") == 7 and "FAILED" in done.stdout
+    assert done.stdout.count("WRONG") == 10 and "FAILED" in done.stdout
 
 
 def test_check_fails_when_a_rank_never_runs(monkeypatch):
