@@ -10,7 +10,7 @@ permissions:
 jobs:
   build:
     runs-on: ubuntu-latest
-    timeout-minutes: 300 # It takes about 150 minutes of processor time, and a runner has 2 or 4 processors.
+    timeout-minutes: 300 # It takes about 90 minutes of processor time, and a runner has 2 or 4 processors.
     steps:
       - uses: actions/checkout@v5
         with:
