@@ -13,7 +13,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -30,7 +29,7 @@ from .claims import Claim
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "compile" / "shipped"  # Only a wheel from `make dist` has it.
-_FORMAT = 2  # of an entry: its seal, then the cubin compressed by zlib
+_FORMAT = 1  # of an entry: its seal, then the cubin
 _SOURCES = (
     *(f"{folder}/**/*.py" for folder in ("collectives", "device", "kernels", "protocol")),
     *("compile/compiler.py", "compile/linker.py", "util/sizes.py"),
@@ -88,8 +87,8 @@ def shipped(variant: Variant, arch: int, driver_major: int) -> bytes | None:
     return next(filter(None, map(_read, paths)), None)
 
 
-def _seal(path: Path, content: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + content).digest()
+def _seal(path: Path, cubin: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + cubin).digest()
 
 
 def _read(path: Path) -> bytes | None:
@@ -97,15 +96,14 @@ def _read(path: Path) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
-    seal, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return zlib.decompress(content) if seal == _seal(path, content) else None
+    seal, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return cubin if seal == _seal(path, cubin) else None
 
 
 def write(path: Path, cubin: bytes) -> None:
     with suppress(OSError, ValueError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        content = zlib.compress(cubin)
-        write_atomically(path, _seal(path, content) + content)
+        write_atomically(path, _seal(path, cubin) + cubin)
 
 
 def holds(variant: Variant, arch: int) -> bool:
