@@ -11,7 +11,7 @@ from ..collectives import COLLECTIVES, Message
 from ..compile import cache
 from ..engine.startup import needing_cuda_packages
 from ..errors import YaliError
-from ..kernels import KERNELS, LOCAL_NORM, variants_for
+from ..kernels import variants_after_nccl, variants_for
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
 from ..protocol.layout import MAX_RANKS
 from ..protocol.variant import Variant
@@ -123,6 +123,5 @@ def _variants(
             )
         for name, op in product(able, ops):
             if COLLECTIVES[name].takes(dtype, op):
-                yield from variants_for(Message(name, dtype, 0, world), op)
-                if COLLECTIVES[name].epilogues:  # It follows NCCL's sum, and `warmup` loads it.
-                    yield KERNELS[LOCAL_NORM].variant(name, dtype, op, 1)
+                message = Message(name, dtype, 0, world)
+                yield from variants_for(message, op) + variants_after_nccl(message, op)

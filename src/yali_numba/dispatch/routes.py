@@ -7,7 +7,7 @@ from ..collectives import Message
 from ..dispatch.chooser import Chooser
 from ..dispatch.overrides import Override
 from ..dispatch.plan import NCCL, Plan, nccl_plan
-from ..kernels import KERNELS, LOCAL_NORM, kernels_for
+from ..kernels import kernels_for, variants_after_nccl
 from ..protocol.dtypes import BITWISE
 from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
@@ -76,8 +76,8 @@ class Routes:
         if len(self.hosts) > 1:
             parts = self.stages(message) if self.has_stages and op not in ("avg", *BITWISE) else []
         found = [v for part in parts for v in self.chooser.variants(part, op, forced=forced)]
-        if message.spec.epilogues and (forced or len(self.hosts) > 1 or self.chooser.names_nccl):
-            found.append(KERNELS[LOCAL_NORM].variant(message.collective, message.dtype, op, 1))
+        if forced or len(self.hosts) > 1 or self.chooser.names_nccl:
+            found += variants_after_nccl(message, op)
         return found
 
     def _why_no_stages(self, message: Message, arguments: Mapping[str, Override]) -> str | None:

@@ -34,6 +34,13 @@ def variants_for(message: Message, op: str | None) -> list[Variant]:
     ]
 
 
+def variants_after_nccl(message: Message, op: str | None) -> list[Variant]:
+    """What a rank runs by itself on NCCL's result: the collective's epilogues, if it has any."""
+    if not message.spec.epilogues:
+        return []
+    return [KERNELS[LOCAL_NORM].variant(message.collective, message.dtype, op, 1)]
+
+
 def kernels_for(collective: str, dtype: Dtype) -> list[KernelSpec]:
     spec = COLLECTIVES[collective]
     return [KERNELS[name] for name in spec.kernels if KERNELS[name].runs(spec, dtype)]
