@@ -206,6 +206,15 @@ def the_examples_match(rank):
         assert parallel["compare"](rank.comm(group), torch.device("cpu")) < parallel["TOLERANCE"]
 
 
+def a_group_may_be_destroyed_as_soon_as_it_is_made(rank):
+    for _ in range(150):
+        dist.destroy_process_group(dist.new_group(backend="yali", timeout=timedelta(seconds=10)))
+
+
+def test_a_rank_that_leaves_at_once_cuts_off_none_that_still_connects(tmp_path):
+    run_forked(2, [a_group_may_be_destroyed_as_soon_as_it_is_made], tmp_path)
+
+
 ANY_DEVICE = [
     all_reduce_runs_on_our_kernels,
     gathers_scatters_and_broadcasts_run_on_our_kernels,

@@ -26,6 +26,8 @@ class Barriers:
         self.gloo = new_gloo(store, gloo.rank(), gloo.size(), private.timeout_of(gloo.options))
         self._pending = _Pending()
         self._last: Any = None  # the latest barrier's work
+        # Or a rank that destroys the group at once could cut off one that is still connecting.
+        self.enter(timedelta(0)).wait()
 
     def follow(self, work: Any) -> None:
         """Have this thread's next barrier wait for a call on gloo, if it is an asynchronous one."""
