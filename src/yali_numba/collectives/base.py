@@ -20,6 +20,8 @@ class Array(NamedTuple):
     written: bool = False
     in_place: bool = False  # whether it may be written over the array before it
     optional: bool = False  # if it is left out, its address is 0
+    nullable: bool = False  # the same, for one that a call has unless it says None
+    may_be_recv: bool = False  # whether recv may stand in for it
     alias: str = ""  # what the caller knows it as, where that is not `name`
 
     def __str__(self) -> str:

@@ -129,7 +129,7 @@ class Calls:
         for array, argument in zip(spec.arrays, given):  # noqa: B905 - strict= costs 0.2 us
             if array.in_place and argument is given[len(arrays) - 1]:
                 arrays.append(arrays[-1])
-            elif argument is None and array.optional:
+            elif argument is None and (array.optional or array.nullable):
                 arrays.append([ABSENT] * len(ranks))
             else:
                 where = runtime.devices, runtime.locate
