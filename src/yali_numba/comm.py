@@ -142,7 +142,8 @@ class Comm:
 
         A row has as many elements as `weight`, and is multiplied by `weight_bias + weight`. `out`
         defaults to `send`, and is returned. If it is float8_e4m3fn, it is divided by `scale`, or
-        by a scale for each row that is written to `token_scales`.
+        by a scale for each row that is written to `token_scales`. If `residual` is None, the sum
+        itself is normalised.
         """
         if out is None:
             out = send
@@ -150,7 +151,7 @@ class Comm:
             send=send,
             recv=out,
             residual=residual,
-            new_residual=residual,
+            new_residual=out if residual is None else residual,
             weight=weight,
             scale=scale,
             token_scales=token_scales,

@@ -122,6 +122,7 @@ def test_a_rows_bits_do_not_depend_on_the_batch(device, data):
 
     with yali.Comm([device] * 2, timeout=10) as comm:
         alone = NormCase(1, hidden, output=case.output, eps=case.eps, bias=case.bias)
+        alone.has_residual = case.has_residual
         assert results(case, position) == results(alone, 0)
 
 
@@ -144,6 +145,26 @@ def test_it_agrees_with_an_allreduce_and_torchs_rms_norm(device, dtype, world, b
         # One rounding to the dtype, after a few in float32.
         tolerance = torch.finfo(kind).eps / 2 + 4 * torch.finfo(torch.float32).eps
         torch.testing.assert_close(out.double(), exact, rtol=tolerance, atol=1e-7)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_with_no_residual_the_sum_itself_is_normalised(device, kernel):
+    """Rows of several batches, which wait in the output, and zeros whose sign must stay."""
+
+    def some_negative_zeros(rng, count, dtype):
+        values = activations(rng, count, dtype)
+        values[::3] = -0.0 if count > hidden else 1
+        return values
+
+    hidden = 136 if device == "cpu" else 9000
+    options = {"plan": {"kernel": kernel}, "values": some_negative_zeros, "has_residual": False}
+    with yali.Comm([device] * 2, timeout=10) as comm:
+        run_norms(
+            comm,
+            device,
+            NormCase(3, hidden, "bfloat16", "in place", **options),
+            NormCase(2, hidden, "float32", "separate", offsets=(1, 0, 3), **options),
+        )
 
 
 def test_a_row_of_zeros_gets_a_scale_above_zero(device):

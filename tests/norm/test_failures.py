@@ -44,7 +44,12 @@ REFUSED = {
     "out of rank 0 has 24 float16": lambda a: {"out": pair(24, "float16")},
     "rank 1 passed 16 float32": lambda a: {"send": [a["send"][0], a["send"][1][:16]]},
     "float32, and not float64": lambda a: {"send": pair(24, "float64")},
-    "residual is a NoneType": lambda a: {"residual": None},
+    "weight is a NoneType": lambda a: {"weight": None},
+    "no room for the sum": lambda a: quantised(residual=None, scale=pair(1)),
+    "out of rank 0 partly overlaps its weight": lambda a: {
+        "residual": None,
+        "weight": [one[:8] for one in a["out"]],
+    },
     "residual of rank 0 is read-only": lambda a: {"residual": read_only(a["residual"])},
     "out of rank 0 is read-only": lambda a: {"out": read_only(a["out"])},
     "out of rank 0 partly overlaps its residual": lambda a: {"out": a["residual"]},
@@ -117,7 +122,7 @@ def failure_of(call, stream):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"tokens": 2}, "count"),
+        ({"tokens": 2, "has_residual": False}, "count"),
         ({"tokens": 8, "hidden": 8}, "hidden size"),
         ({"dtype": "bfloat16", "output": "scale", "offsets": (1,)}, "dtype"),
     ],

@@ -6,6 +6,8 @@ import torch
 import yali_numba as yali
 from yali_numba.torch import allreduce_rmsnorm
 
+from support.norm import SCALE, expected
+
 KERNEL_SIZES = {"push_norm": (3, 8), "push2_norm": (3, 64), "staged_norm": (20, 64)}
 
 
@@ -79,14 +81,47 @@ def test_a_lone_rank_passes_bare_tensors():
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_it_takes_parameters_and_has_the_gradients_of_torchs_own_norm(compiles):
+@pytest.mark.parametrize("output", ["separate", "scale", "token_scales"])
+def test_with_no_residual_it_returns_the_sum_and_it_can_write_fp8(device, output, compiles):
+    sends, residuals, weights = inputs(device)
+    scale = [torch.tensor([SCALE], device=device)] * 2
+    options = {"scale": {"scale": scale}, "token_scales": {"token_scales": True}}.get(output, {})
+    fused = allreduce_rmsnorm
+    if compiles:
+        torch.compiler.reset()
+        fused = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    total, weight = sum(sends).cpu().numpy().ravel(), weights[1].cpu().numpy()
+    with yali.Comm([device] * 2, timeout=20) as comm:
+        for given in None, residuals:
+            results = fused(sends, given, weights, comm, **options)
+            residual = given and given[1].cpu().numpy().ravel()
+            wanted = expected(total, residual, weight, output, 1e-6, 0)
+            shapes = [(3, 8), (3, 8), (3, 1)][: 2 + (output == "token_scales")]
+            assert [each[1].shape for each in results] == shapes
+            for result, right in zip(results, wanted, strict=False):
+                assert result[1].view(torch.uint8).cpu().numpy().tobytes() == right.tobytes()
+
+
+def test_it_takes_one_kind_of_scale_and_makes_those_for_rows_itself():
+    send, scale = torch.ones(2, 4), torch.ones(1)
+    with yali.Comm(["cpu"]) as comm:
+        with pytest.raises(ValueError, match="not both"):
+            allreduce_rmsnorm(send, None, send[0], comm, scale=scale, token_scales=True)
+        with pytest.raises(TypeError, match="True or False"):
+            allreduce_rmsnorm(send, None, send[0], comm, token_scales=torch.ones(2))
+
+
+@pytest.mark.parametrize(("compiles", "adds"), [(False, True), (True, True), (True, False)])
+def test_it_takes_parameters_and_has_the_gradients_of_torchs_own_norm(compiles, adds):
     sends, residuals, weights = inputs("cpu")
     given = [[x.requires_grad_() for x in part] for part in (sends, residuals)]
     given.append(list(map(torch.nn.Parameter, weights)))
+    if not adds:
+        given[1], residuals = None, [0, 0]
 
     def gradients(outs, sums):
         loss = sum((x * torch.arange(8.0)).sin().sum() for x in [*outs, sums[0]])
-        return torch.autograd.grad(loss, [x for part in given for x in part])
+        return torch.autograd.grad(loss, [x for part in given for x in part or ()])
 
     sums = [sum(sends) + residual for residual in residuals]
     outs = [torch.rms_norm(x, [8], w + 1, 0.1) for x, w in zip(sums, given[2], strict=True)]

@@ -36,7 +36,9 @@ def normed_row(row, weight, eps, bias):
 def expected(summed, residual, weight, output, eps, bias):
     """The output, the residual and the scales for each token."""
     with np.errstate(all="ignore"):
-        residual = (summed.astype(np.float32) + residual.astype(np.float32)).astype(summed.dtype)
+        if residual is not None:
+            summed = (summed.astype(np.float32) + residual.astype(np.float32)).astype(summed.dtype)
+        residual = summed
         rows = [normed_row(row, weight, eps, bias) for row in residual.reshape(-1, len(weight))]
         rows = np.array(rows, np.float32).reshape(-1, len(weight))
         if "scale" not in output:
@@ -64,6 +66,7 @@ class NormCase:
     bias: float = 0.0
     seed: int = 0
     values: object = activations
+    has_residual: bool = True
 
 
 class PreparedNorm:
@@ -79,11 +82,13 @@ class PreparedNorm:
         self.arrays, self._checks, self._rng = {}, [], rng
         summed = reference.reduce(sends, "sum")
         for rank in comm.ranks:
+            given = residuals[rank] if case.has_residual else None
             out, residual, scales = expected(
-                summed, residuals[rank], weights[rank], case.output, case.eps, case.bias
+                summed, given, weights[rank], case.output, case.eps, case.bias
             )
             self._add("send", sends[rank], out if case.output == "in place" else None)
-            self._add("residual", residuals[rank], residual)
+            if case.has_residual:
+                self._add("residual", given, residual)
             self._add("weight", weights[rank])
             if case.output != "in place":
                 self._add("out", np.ones_like(out), out)
@@ -107,7 +112,7 @@ class PreparedNorm:
             plan = self.comm.plan(count, case.dtype, collective="allreduce_rmsnorm", **case.plan)
             options.setdefault("plan", plan)
         arguments = {**self.arrays, "eps": case.eps, "weight_bias": case.bias, **options}
-        return self.comm.allreduce_rmsnorm(**arguments)
+        return self.comm.allreduce_rmsnorm(**{"residual": None} | arguments)
 
     def values(self, name):
         """What each driven rank's array holds now."""
@@ -141,13 +146,15 @@ def norm_cases(draw, dtype, most_tokens, most_hidden):
     plan = {"kernel": kernel, "lanes": draw(st.integers(1, 3))}
     if kernel == "staged_norm":
         plan["slot_bytes"] = draw(st.sampled_from([256, 512, 32768]))
+    output = draw(st.sampled_from(OUTPUTS))
     return NormCase(
         tokens=draw(st.integers(0, most_tokens) | st.integers(most_tokens // 2, most_tokens)),
         hidden=draw(
             st.integers(1, most_hidden) | st.integers(1, most_hidden // 8).map(lambda n: 8 * n)
         ),
         dtype=dtype,
-        output=draw(st.sampled_from(OUTPUTS)),
+        output=output,
+        has_residual="scale" in output or draw(st.booleans()),
         plan=plan,
         offsets=tuple(draw(st.just([0]) | st.lists(st.integers(0, 9), min_size=1, max_size=7))),
         eps=draw(st.sampled_from([1e-6, 0.0, 0.5])),

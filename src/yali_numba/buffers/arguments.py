@@ -122,6 +122,10 @@ def check_buffers(
                 f"{wanted} {dtype}"
             )
     for which, array in enumerate(spec.arrays):
+        if array.may_be_recv and arrays[which][0].address == arrays[1][0].address:
+            # It is checked as recv.
+            arrays = [*arrays[:which], [ABSENT] * len(ranks), *arrays[which + 1 :]]
+    for which, array in enumerate(spec.arrays):
         if array.written:
             _check_written(spec, arrays, which, ranks, root)
     return Message(spec.name, send.dtype, count * send.dtype.itemsize, world, hidden)

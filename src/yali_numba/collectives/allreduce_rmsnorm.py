@@ -1,4 +1,4 @@
-"""allreduce_rmsnorm: a sum of rows, which is added to a residual and then normalised."""
+"""allreduce_rmsnorm: a sum of rows, which is added to a residual, if any, and then normalised."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,8 +25,11 @@ class AllReduceRmsNorm(AllReduce):
     arrays = (
         Array("send", _ROWS),
         Array("recv", _ROWS, quantised=FP8, written=True, in_place=True, alias="out"),
-        Array("residual", _ROWS),
-        Array("new_residual", _ROWS, written=True, in_place=True, alias="residual"),
+        Array("residual", _ROWS, nullable=True),
+        # A row waits here until its squares are summed. If nobody wants it, that can be in recv.
+        Array(
+            "new_residual", _ROWS, written=True, in_place=True, may_be_recv=True, alias="residual"
+        ),
         Array("weight", ("hidden",)),
         Array("scale", (), _FLOAT32, optional=True),
         Array("token_scales", ("tokens",), _FLOAT32, written=True, optional=True),
@@ -39,7 +42,9 @@ class AllReduceRmsNorm(AllReduce):
     }
 
     def outputs(self, received: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-        residual = arithmetic.reduce_ranks(np.stack([received, given["residual"]]), "sum")
+        residual = received
+        if "residual" in given:
+            residual = arithmetic.reduce_ranks(np.stack([received, given["residual"]]), "sum")
         rows = arithmetic.rmsnorm(residual.reshape(-1, given["weight"].size), given["weight"], EPS)
         made = {"new_residual": residual, "recv": rows.astype(residual.dtype)}
         if "token_scales" in given:
@@ -67,6 +72,11 @@ class AllReduceRmsNorm(AllReduce):
                 f"an out of {FP8} needs exactly one of scale and token_scales"
                 if quantised
                 else f"scale and token_scales need an out of {FP8}; pass one, or leave them out"
+            )
+        if given.residual is None and given.new_residual.dtype is FP8:
+            raise ValueError(
+                f"an out of {FP8} has no room for the sum, so it needs a residual; pass one of "
+                "zeros, or use yali_numba.torch.allreduce_rmsnorm, which returns the sum"
             )
         return hidden
 

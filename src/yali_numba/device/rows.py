@@ -70,6 +70,21 @@ def write_batch(variant: Variant, call: NormCall, address: int, offset: int, bat
 
 
 @device
+def read_residual(
+    variant: Variant, index: int, call: NormCall, array: int, row: int, offset: int
+) -> Vector:
+    """Where there is no array it is -0, the only number whose addition changes no bit."""
+    if array == 0:
+        return variant.negative_zeros, variant.negative_zeros
+    return read_in_row(variant, index, call, array + position(call, row, offset), offset)
+
+
+@device
+def read_residuals(variant: Variant, call: NormCall, row: int, offset: int) -> Batch:
+    return ptx.for_each_in_batch(variant, read_residual, call, call.residual, row, offset)
+
+
+@device
 def add_residual(variant: Variant, index: int, sums: Batch, residuals: Batch) -> Vector:
     vector: Vector = ptx.add_vectors(variant, sums[index], residuals[index])
     return vector

@@ -19,7 +19,7 @@ from ..device.row_exchange import (
     send_rows,
     sum_of,
 )
-from ..device.rows import first_offset, in_row, position, read_in_row, write_in_row
+from ..device.rows import first_offset, in_row, position, read_in_row, read_residual, write_in_row
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -73,7 +73,7 @@ def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
                 return False
             total = sum_of(variant, call, theirs, ours)
             put_all(variant, call, mail_offset + (variant.mailbox_bytes >> 1), total)
-            residual = read_in_row(variant, 0, call, call.residual + at, offset)
+            residual = read_residual(variant, 0, call, call.residual, row, offset)
             empty_all(variant, call, mail_offset)
             residual = ptx.add_vectors(variant, total, residual)
             write_in_row(variant, 0, call, call.new_residual + at, offset, (residual,))
@@ -90,12 +90,12 @@ def mail_from_owner(
 
 
 @device
-def read_residual(
+def read_addend(
     variant: Variant, index: int, call: NormCall, row: int, offset: int, mail: Batch
 ) -> Vector:
-    """That of one of our own chunks has its sum already."""
+    """The residual. That of one of our own chunks has its sum already."""
     array = call.residual if mail[index].peers > 0 else call.new_residual
-    return read_in_row(variant, index, call, array + position(call, row, offset), offset)
+    return read_residual(variant, index, call, array, row, offset)
 
 
 @device
@@ -109,7 +109,7 @@ def receive_batch(
     variant: Variant, call: NormCall, number: int, row: int, offset: int
 ) -> tuple[Batch, Batch, bool]:
     mail = ptx.for_each_in_batch(variant, mail_from_owner, call, number, row, offset)
-    residuals = ptx.for_each_in_batch(variant, read_residual, call, row, offset, mail)
+    residuals = ptx.for_each_in_batch(variant, read_addend, call, row, offset, mail)
     weights = variant.norm.read_weights(variant, call, offset)
     sums, ok = take_batch(variant, call, mail)
     residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)

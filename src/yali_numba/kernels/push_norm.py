@@ -10,7 +10,7 @@ from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no
 from ..device.mailbox import Mail, mailbox_offset, put_batch, take_batch
 from ..device.ptx import device
 from ..device.row_exchange import finish_rows, padded_position, run_call, send_rows, sum_of, workers
-from ..device.rows import add_residual, first_offset, in_row, position, read_batch
+from ..device.rows import add_residual, first_offset, in_row, position, read_batch, read_residuals
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -66,7 +66,7 @@ def add_sums(
     variant: Variant, call: NormCall, row: int, offset: int, mail: Batch, ours: Batch
 ) -> tuple[Batch, Batch, bool]:
     """Gives a batch of the new residual, its weights, and whether the peers' part of it came."""
-    residuals = read_batch(variant, call, call.residual + position(call, row, offset), offset)
+    residuals = read_residuals(variant, call, row, offset)
     weights = variant.norm.read_weights(variant, call, offset)
     theirs, ok = take_batch(variant, call, mail)
     sums = ptx.for_each_in_batch(variant, sum_vector, call, theirs, ours)

@@ -22,8 +22,8 @@ from ..device.rows import (
     in_row,
     is_aligned,
     poison_rows,
-    position,
     read_batch,
+    read_residuals,
     write_residual,
 )
 from ..protocol.call import RingNormCall
@@ -102,7 +102,7 @@ def add_and_normalise(variant: Variant, call: RingNormCall, row: int, sums: int)
     offset = first_offset()
     while True:
         reduced = read_batch(variant, call, sums + offset, offset)
-        residuals = read_batch(variant, call, call.residual + position(call, row, offset), offset)
+        residuals = read_residuals(variant, call, row, offset)
         residuals = ptx.for_each_in_batch(variant, add_residual, reduced, residuals)
         ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
         if not in_row(call, offset + variant.batch_bytes):

@@ -38,8 +38,8 @@ class RingCall(Call):
 class NormCall(Call):
     """`nbytes` is that of `send`. With either kind of scale, `recv` holds fp8."""
 
-    residual: int
-    new_residual: int  # may be the same
+    residual: int  # 0 for none
+    new_residual: int  # may be the same, or recv
     weight: int
     scale: int  # 0 for none, as for the next
     token_scales: int

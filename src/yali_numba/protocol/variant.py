@@ -54,6 +54,12 @@ class Variant:
         return self.dtype.is_float
 
     @cached_property
+    def negative_zeros(self) -> int:
+        """A signed 64-bit word of floats that have only their sign bits set."""
+        element = bytes(self.itemsize - 1) + b"\x80"
+        return int.from_bytes(element * (8 // self.itemsize), "little", signed=True)
+
+    @cached_property
     def is_allreduce(self) -> bool:
         return self.reduces and not self.scatters
 

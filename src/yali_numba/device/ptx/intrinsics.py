@@ -31,7 +31,7 @@ def device(function: Function) -> Function:
 # Numba compiles a helper once for each type of its arguments. So a variant's type holds only what
 # picks an instruction, a function or the length of a tuple, and many kernels share their helpers.
 _FIELDS_OF_THE_TYPE = "dtype", "op", "world", "batch", "norm", "quantiser"
-_IN_THE_TYPE = *_FIELDS_OF_THE_TYPE, "sources", "reduces", "itemsize", "is_float"
+_IN_THE_TYPE = *_FIELDS_OF_THE_TYPE, "sources", "reduces", "itemsize", "is_float", "negative_zeros"
 # These are fields of its value, which NVVM folds into constants once it has inlined the helpers.
 _IN_THE_VALUE = {
     **dict.fromkeys(("threads", "tile_bytes", "batch_bytes", "chunk_bytes"), types.int64),

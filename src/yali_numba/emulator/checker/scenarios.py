@@ -38,6 +38,7 @@ class Exercise:
     op: str = "sum"
     tokens: int = 1  # rows, for a norm
     quantised: bool = False  # whether a norm writes fp8, with a scale for each row
+    left_out: str = ""  # an array that the call is given as None
 
     def __str__(self) -> str:
         kernel = f"{self.kernel} or {self.fallback}" if self.private else self.kernel
@@ -71,6 +72,7 @@ class Exercise:
             array.name: np.arange(1, count + 1, dtype=np.float32)
             for array, count in zip(self.spec.arrays, counts, strict=True)
             if not array.optional or (self.quantised and array.written)
+            if array.name != self.left_out
         }
 
     def result(self, sends: Any, rank: int) -> Any:
@@ -84,6 +86,8 @@ class Exercise:
         for array in self.spec.arrays:
             if array.name not in inputs:
                 made.append(None)
+            elif array.may_be_recv and made[-1] is None:
+                made.append(made[1])
             elif array.in_place and (in_place or array.name != "recv"):
                 made.append(made[-1])
             else:
@@ -282,7 +286,9 @@ def scenarios() -> Iterator[Scenario]:
         # A block has several rows, or rounds, and the third call has the first one's buffer.
         rows = Exercise(kernel, 192, "allreduce_rmsnorm", tokens=3)
         row = replace(rows, count=64, tokens=1)
-        yield plain_scenario(2, rows, replace(row, quantised=True), row)
+        # With no residual, a row waits in the output, which on one rank is also the input.
+        bare = replace(row, left_out="residual", in_place=(0,))
+        yield plain_scenario(2, rows, replace(row, quantised=True), bare)
 
 
 def find_fault(

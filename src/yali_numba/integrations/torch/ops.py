@@ -90,17 +90,33 @@ def _allreduce_rmsnorm(
     eps: float,
     weight_bias: float,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    outs, new_residuals = _new_results(sends, residuals, weights)
+    """With no residuals, the sum is normalised, and is the second result."""
+    results = _new_results(sends, residuals, weights)
+    norm_into(*results, comm_named(comm), sends, residuals, weights, eps, weight_bias)
+    return results
+
+
+def norm_into(
+    outs: list[Tensor],
+    new_residuals: list[Tensor],
+    comm: Comm,
+    sends: list[Tensor],
+    residuals: list[Tensor],
+    weights: list[Tensor],
+    eps: float,
+    weight_bias: float,
+    **scales: list[Tensor],
+) -> None:
+    """`Comm.allreduce_rmsnorm`, with the new residual apart from the old, which may be absent."""
     arrays = RMSNORM.by_name(
         send=list(map(dense, sends)),
         recv=outs,
-        residual=list(map(dense, residuals)),
+        residual=list(map(dense, residuals)) or None,
         new_residual=new_residuals,
         weight=list(map(dense, weights)),
+        **scales,
     )
-    scalars = RMSNORM.scalars(eps, weight_bias)
-    comm_named(comm)._call(RMSNORM.name, arrays, "sum", 0, None, None, scalars)
-    return outs, new_residuals
+    comm._call(RMSNORM.name, arrays, "sum", 0, None, None, RMSNORM.scalars(eps, weight_bias))
 
 
 @_allreduce_rmsnorm.register_fake
@@ -112,8 +128,13 @@ def _trace_allreduce_rmsnorm(*arguments: Any) -> tuple[list[Tensor], list[Tensor
 def _new_results(
     sends: list[Tensor], residuals: list[Tensor], weights: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Checks the shapes. A Comm sees only counts, and would take `weight`'s length for a row's."""
-    for send, residual, weight in zip(sends, residuals, weights, strict=False):
+    _check_shapes(sends, residuals, weights)
+    return _like(sends), _like(residuals or sends)
+
+
+def _check_shapes(sends: list[Tensor], residuals: list[Tensor], weights: list[Tensor]) -> None:
+    """A Comm sees only counts, and would take `weight`'s length for a row's."""
+    for send, residual, weight in zip(sends, residuals or sends, weights, strict=False):
         if residual.shape != send.shape:
             raise ValueError(
                 f"residual has shape {tuple(residual.shape)} and send {tuple(send.shape)}; "
@@ -124,11 +145,11 @@ def _new_results(
                 f"weight has shape {tuple(weight.shape)} and send {tuple(send.shape)}; "
                 "weight must have the last dimensions of send, which are those normalised"
             )
-    return _like(sends), _like(residuals)
 
 
 def _remember_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, _, weights, ctx.comm, ctx.eps, ctx.weight_bias = inputs
+    _, residuals, weights, ctx.comm, ctx.eps, ctx.weight_bias = inputs
+    ctx.has_residuals = bool(residuals)
     ctx.save_for_backward(*output[1], *weights)
 
 
@@ -143,11 +164,50 @@ def _norm_backward(ctx: Any, of_outs: list[Tensor], of_residuals: list[Tensor]) 
         of_rows = factor * (of_normed - normed * (of_normed * normed).mean(across, keepdim=True))
         to_residuals.append((of_rows + of_residual).to(weight.dtype))
         to_weights.append((of_out * normed).sum_to_size(weight.shape).to(weight.dtype))
-    return _allreduce(to_residuals, ctx.comm, "sum"), to_residuals, to_weights, None, None, None
+    to_sends = _allreduce(to_residuals, ctx.comm, "sum")
+    return to_sends, to_residuals if ctx.has_residuals else [], to_weights, None, None, None
 
 
 _allreduce_rmsnorm.register_autograd(_norm_backward, setup_context=_remember_norm)
 _allreduce_rmsnorm.register_effect(private.EffectType.ORDERED)
+
+
+@torch.library.custom_op("yali::allreduce_rmsnorm_fp8", mutates_args=())
+def _allreduce_rmsnorm_fp8(
+    sends: list[Tensor],
+    residuals: list[Tensor],
+    weights: list[Tensor],
+    scales: list[Tensor],
+    comm: str,
+    eps: float,
+    weight_bias: float,
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """With no scales, each row gets its own in the third result, which otherwise is empty."""
+    outs, sums, of_rows = _new_fp8_results(sends, residuals, weights, scales)
+    given = {"scale": scales} if scales else {"token_scales": of_rows}
+    norm_into(outs, sums, comm_named(comm), sends, residuals, weights, eps, weight_bias, **given)
+    return outs, sums, of_rows
+
+
+@_allreduce_rmsnorm_fp8.register_fake
+def _trace_allreduce_rmsnorm_fp8(*arguments: Any) -> Any:
+    keep_in_order(torch.ops.yali.allreduce_rmsnorm_fp8.default)
+    return _new_fp8_results(*arguments[:4])
+
+
+def _new_fp8_results(
+    sends: list[Tensor], residuals: list[Tensor], weights: list[Tensor], scales: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    _check_shapes(sends, residuals, weights)
+    outs = [send.new_empty(send.shape, dtype=torch.float8_e4m3fn) for send in sends]
+    of_rows = [
+        send.new_empty(0 if scales else (*send.shape[: -weight.dim()], 1), dtype=torch.float32)
+        for send, weight in zip(sends, weights, strict=False)
+    ]
+    return outs, _like(residuals or sends), of_rows
+
+
+_allreduce_rmsnorm_fp8.register_effect(private.EffectType.ORDERED)
 
 
 def _like(tensors: list[Tensor]) -> list[Tensor]:
@@ -155,6 +215,8 @@ def _like(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _listed(tensor: Any) -> list[Tensor]:
+    if tensor is None:
+        return []
     return list(tensor) if isinstance(tensor, list | tuple) else [tensor]
 
 
@@ -183,14 +245,28 @@ def allreduce_(tensor: Tensors, comm: Comm, *, op: Any = "sum") -> Tensors:
 
 def allreduce_rmsnorm(
     send: Tensors,
-    residual: Tensors,
+    residual: Tensors | None,
     weight: Tensors,
     comm: Comm,
     *,
     eps: float = 1e-6,
     weight_bias: float = 0.0,
-) -> tuple[Tensors, Tensors]:
-    """As `Comm.allreduce_rmsnorm`, but into new tensors: the output and the residual."""
+    scale: Tensors | None = None,
+    token_scales: bool = False,
+) -> tuple[Tensors, ...]:
+    """As `Comm.allreduce_rmsnorm`, but into new tensors: the output and the residual.
+
+    With no residual, the second is the sum. With `scale` or `token_scales` the output is fp8, and
+    has no gradient. `token_scales` adds a third result: a float32 scale for each row.
+    """
+    if not isinstance(token_scales, bool):
+        raise TypeError("token_scales must be True or False here: the op returns new scales")
+    if token_scales and scale is not None:
+        raise ValueError("pass scale or token_scales=True, and not both")
     tensors = _listed(send), _listed(residual), _listed(weight)
-    outs, residuals = _allreduce_rmsnorm(*tensors, _name_of(comm), eps, weight_bias)
-    return (outs[0], residuals[0]) if isinstance(send, Tensor) else (outs, residuals)
+    rest = _name_of(comm), eps, weight_bias
+    if token_scales or scale is not None:
+        results = _allreduce_rmsnorm_fp8(*tensors, _listed(scale), *rest)[: 2 + token_scales]
+    else:
+        results = _allreduce_rmsnorm(*tensors, *rest)
+    return tuple(each[0] if isinstance(send, Tensor) else each for each in results)
