@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from yali_numba.measure.testbed import Testbed
-from yali_numba.measure.timing import MOST_CAPTURED, Action, Method
 from yali_numba.measure.trial import Trial
 from yali_numba.protocol.dtypes import as_dtype
 from yali_numba.protocol.variant import Variant
+from yali_numba.tuning.timing import MOST_CAPTURED, Action, Method
 from yali_numba.util.sizes import MiB, divide_up
 
 from .results import Figure

@@ -17,9 +17,9 @@ from yali_numba import YaliError
 from yali_numba.cli.launcher import count_gpus
 from yali_numba.engine.calls import MOST_REMEMBERED
 from yali_numba.measure.testbed import Testbed
-from yali_numba.measure.timing import Method
 from yali_numba.measure.trial import Case, Trial
 from yali_numba.protocol.layout import MAX_RANKS
+from yali_numba.tuning.timing import Method
 from yali_numba.util.sizes import GiB, KiB, MiB, format_size, parse_size
 
 from . import baselines, serving

@@ -10,9 +10,9 @@ from yali_numba import YaliError
 from yali_numba.cli.launcher import open_job
 from yali_numba.measure.machine import describe_machine
 from yali_numba.measure.testbed import Testbed, open_testbed
-from yali_numba.measure.timing import Method, Samples
 from yali_numba.measure.trial import Case, Trial
 from yali_numba.protocol.dtypes import as_dtype
+from yali_numba.tuning.timing import Method, Samples
 from yali_numba.util.sizes import GiB
 
 from .per_rank import job_per_rank

@@ -6,9 +6,9 @@ from typing import Any
 
 from yali_numba.buffers.arrays import describe
 from yali_numba.collectives.allreduce_rmsnorm import EPS
-from yali_numba.measure.timing import Action, wait
 from yali_numba.measure.trial import Case, Trial
 from yali_numba.protocol.dtypes import as_dtype
+from yali_numba.tuning.timing import Action, wait
 
 from .baselines import torch_stream
 from .results import Figure

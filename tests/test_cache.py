@@ -72,7 +72,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(builds):
 
 def test_an_edit_to_any_source_makes_entries_stale(builds, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_PACKAGE", package := tmp_path / "package")
-    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    monkeypatch.setattr(cache, "source_digest", cache.source_digest.__wrapped__)
     sources = ["device/wait.py", "device/ptx/memory.py", "kernels/a/b.py", "collectives/a.py"]
     sources += ["protocol/call.py", "compile/compiler.py", "compile/linker.py", "util/sizes.py"]
     for count, source in enumerate(sources, 1):

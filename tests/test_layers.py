@@ -21,6 +21,7 @@ LAYERS = [
     "__init__",
     "comm",
     "engine",
+    "tuning",
     "nccl",
     "gpu emulator",
     "runtime compile",

@@ -98,7 +98,7 @@ def test_edited_device_code_is_compiled(ship, builds, driver, tmp_path, monkeypa
     with (package / "device" / "wait.py").open("a") as source:
         source.write("# edited\n")
     monkeypatch.setattr(cache, "_PACKAGE", package)
-    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    monkeypatch.setattr(cache, "source_digest", cache.source_digest.__wrapped__)
     first_call(driver)
     assert kernels(builds) == ["flash", "push", "stream"]
 

@@ -3,11 +3,11 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from yali_numba.measure import patterns
-from yali_numba.measure.endpoint import CpuEndpoint
-from yali_numba.measure.timing import Samples
 from yali_numba.protocol.arithmetic import reduce_ranks
 from yali_numba.protocol.dtypes import as_dtype
+from yali_numba.tuning import patterns
+from yali_numba.tuning.endpoint import CpuEndpoint
+from yali_numba.tuning.timing import Samples
 
 from support import reference
 

@@ -10,10 +10,10 @@ from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.overrides import from_arguments
 from yali_numba.dispatch.table import load_table, parse_table
 from yali_numba.dispatch.table_writer import format_table
-from yali_numba.measure.timing import Samples
 from yali_numba.measure.trial import Trial
-from yali_numba.measure.tuner import Tuner
 from yali_numba.measure.tuning import DTYPE, table_entries
+from yali_numba.tuning.timing import Samples
+from yali_numba.tuning.tuner import Tuner
 from yali_numba.util.sizes import GiB, KiB, MiB
 
 from support import norm, reference

@@ -20,9 +20,9 @@ from ..measure.plot import check_can_plot, draw_sweep
 from ..measure.speed_of_light import SpeedOfLight, measure_speed_of_light
 from ..measure.sweep import Sweep, measure_row, sizes_between
 from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
-from ..measure.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
 from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, as_op
 from ..protocol.layout import MAX_HIDDEN
+from ..tuning.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
 from ..util.files import check_writable, write_atomically
 from ..util.sizes import KiB, MiB, divide_up, format_size
 from .launcher import open_job

@@ -13,7 +13,6 @@ from ..dispatch.table import parse_table, parse_value
 from ..dispatch.table_writer import format_table
 from ..measure.machine import describe_machine, name_devices
 from ..measure.testbed import ask_for_hardware_queues, open_testbed
-from ..measure.tuner import Tuner, Tuning
 from ..measure.tuning import (
     TestbedTimer,
     describe_times,
@@ -22,6 +21,7 @@ from ..measure.tuning import (
     sizes_to_tune,
     table_entries,
 )
+from ..tuning.tuner import Tuner, Tuning
 from ..util.files import check_writable, write_atomically
 from ..util.sizes import KiB
 from .launcher import detect_launcher, open_job

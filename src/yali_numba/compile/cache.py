@@ -51,7 +51,7 @@ def directory() -> Path:
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
         digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes() + b"\0")
@@ -68,7 +68,7 @@ def _compiler_versions() -> str:
 
 
 def _name(variant: Variant, arch: int, made_by: str) -> str:
-    key = f"{_FORMAT} {_source_digest()} {made_by} {variant!r} {arch}"
+    key = f"{_FORMAT} {source_digest()} {made_by} {variant!r} {arch}"
     return f"{variant}-sm{arch}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 

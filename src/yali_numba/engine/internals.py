@@ -1,7 +1,9 @@
 """What this package's own tools and tests may know of a Comm, beyond its public methods."""
 
+from pathlib import Path
 from typing import Any
 
+from ..tuning import kept
 from .engine import Engine
 from .startup import check_timeout
 
@@ -20,3 +22,7 @@ class Internals:
         """For the calls made from now on. A graph keeps the timeout that it was captured with."""
         self.runtime.board.timeout = check_timeout(seconds)
         self.calls.forget()  # Each prepared launch holds the old one.
+
+    def kept_file(self, suffix: str) -> Path | None:
+        """Where to keep what is measured on these GPUs. None on the emulator."""
+        return None if self.runtime.synchronous else kept.path_for(self.runtime, suffix)

@@ -8,10 +8,10 @@ from typing import NamedTuple, cast
 from ..errors import YaliError
 from ..gpu.memory import export_allocation, open_allocation
 from ..protocol.dtypes import as_dtype
-from .gpu_endpoint import GpuEndpoint
-from .patterns import POISON, count_wrong, random_block, tile
+from ..tuning.gpu_endpoint import GpuEndpoint
+from ..tuning.patterns import POISON, count_wrong, random_block, tile
+from ..tuning.timing import Action, Method, Samples, time_calls, wait
 from .testbed import Testbed
-from .timing import Action, Method, Samples, time_calls, wait
 
 
 class Copy(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..collectives import COLLECTIVES
 from ..dispatch.plan import Plan
+from ..tuning.timing import Blocking
 from .machine import name_devices
 from .sweep import PLACEMENTS
-from .timing import Blocking
 
 FORMAT = 1
 _NCCL_NAMES = {"float32": "float", "float16": "half", "float64": "double"}

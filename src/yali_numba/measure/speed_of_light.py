@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ..errors import YaliError
+from ..tuning.timing import Method
 from ..util.sizes import MiB, format_size
 from .testbed import Testbed
-from .timing import Method
 from .trial import Case
 
 # Well beyond any L2 cache.

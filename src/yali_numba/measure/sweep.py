@@ -11,9 +11,9 @@ from ..dispatch.plan import Plan
 from ..errors import CommTimeout, YaliError
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import SETTINGS
+from ..tuning.timing import Method
 from .speed_of_light import SpeedOfLight
 from .testbed import Testbed
-from .timing import Method
 from .trial import Case, Trial
 
 PLACEMENTS = {"out_of_place": False, "in_place": True}

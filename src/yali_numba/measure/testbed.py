@@ -11,8 +11,8 @@ import numpy as np
 from ..buffers.arrays import describe
 from ..comm import DEFAULT_TIMEOUT, Comm
 from ..engine.internals import Internals
+from ..tuning.endpoint import ALIGNMENT, CpuEndpoint, Endpoint
 from ..util.sizes import GiB
-from .endpoint import ALIGNMENT, CpuEndpoint, Endpoint
 from .job import Job
 
 # One thread launches every rank, so none is ever far behind: a longer wait is a failure.
@@ -88,7 +88,7 @@ def open_testbed(job: Job, **options: Any) -> Iterator[Testbed]:
 def _endpoints(job: Job, undo: ExitStack) -> list[Endpoint]:
     if job.emulated:
         return [CpuEndpoint() for _ in job.devices]
-    from .gpu_endpoint import GpuEndpoint
+    from ..tuning.gpu_endpoint import GpuEndpoint
 
     first = GpuEndpoint(int(job.devices[0]), undo)
     return [first, *(GpuEndpoint(int(device), undo, beside=first) for device in job.devices[1:])]

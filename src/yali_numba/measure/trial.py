@@ -12,9 +12,9 @@ from ..collectives.base import Array
 from ..dispatch.plan import Plan
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import FLOAT, MAX_HIDDEN
-from .patterns import PERIOD, POISON, Block, count_wrong, random_block, tile
+from ..tuning.patterns import PERIOD, POISON, Block, count_wrong, random_block, tile
+from ..tuning.timing import MOST_CAPTURED, Action, Method, Samples, time_calls, wait
 from .testbed import Testbed
-from .timing import MOST_CAPTURED, Action, Method, Samples, time_calls, wait
 
 _PERIOD_ROWS = 13  # a prime, so that a row that lands a share or a slot away is seen
 

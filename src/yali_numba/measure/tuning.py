@@ -12,11 +12,11 @@ from ..errors import YaliError
 from ..kernels import KERNELS, KernelSpec, kernels_for
 from ..protocol.dtypes import REDUCIBLE, as_dtype, reduced_as
 from ..protocol.layout import MAX_RANKS
+from ..tuning.timing import Method
+from ..tuning.tuner import Tuning, rivals_of
 from ..util.sizes import GiB, KiB, MiB, format_size
 from .testbed import Testbed
-from .timing import Method
 from .trial import Case, Trial
-from .tuner import Tuning, rivals_of
 
 DTYPE = as_dtype("float32")
 # One plan serves every alignment, and misaligned arrays need more blocks to keep memory busy. So a

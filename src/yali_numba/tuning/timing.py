@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from enum import IntEnum
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .endpoint import Endpoint
-from .job import Job
 
 TIMINGS = ("throughput", "latency", "cuda-events")
 # A rank's launch of a much longer graph may block until it runs, before its peer's is launched.
@@ -25,6 +24,14 @@ AVERAGES: dict[str, Callable[[Sequence[float]], float]] = {
 }
 
 Action = Callable[[], object]
+
+
+class Processes(Protocol):
+    """Those that drive the ranks. Both methods are collective."""
+
+    def allgather(self, value: Any) -> list[Any]: ...
+
+    def barrier(self) -> None: ...
 
 
 class Blocking(IntEnum):
@@ -85,7 +92,7 @@ class _Timed:
 def time_calls(
     call: Action,
     endpoints: Sequence[Endpoint],
-    job: Job,
+    job: Processes,
     method: Method,
     before: Action | None = None,
 ) -> Samples:
@@ -117,7 +124,9 @@ def time_calls(
     return samples
 
 
-def _plain_step(call: Action, endpoints: Sequence[Endpoint], job: Job, method: Method) -> Action:
+def _plain_step(
+    call: Action, endpoints: Sequence[Endpoint], job: Processes, method: Method
+) -> Action:
     actions = [call]
     if method.blocking in (Blocking.WAIT_EACH_CALL, Blocking.WAIT_AND_MEET_EACH_CALL):
         actions.append(partial(wait, endpoints))
@@ -137,7 +146,7 @@ def _in_turn(actions: Sequence[Action]) -> Action:
 def _time_round(
     parts: Sequence[Action],
     endpoints: Sequence[Endpoint],
-    job: Job,
+    job: Processes,
     method: Method,
     undo: ExitStack,
 ) -> list[float]:
