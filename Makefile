@@ -8,7 +8,10 @@ CUDA := $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cu12
 TORCH_cu12 := torch==2.13.0+cu126 --extra-index-url https://download.pytorch.org/whl/cu126
 TORCH_cu13 := torch==2.13.0
 TORCH := $(TORCH_$(CUDA))
-VLLM := 0.35.0
+VLLM := 0.36.0
+SGLANG := 1.0.1
+# Which of the servers' tests run. One small model for each has no mark.
+MODELS := not models
 ARCHS := 80,86,89,90,100,120
 
 BIN := $(VENV)/bin
@@ -21,7 +24,7 @@ EXTRAS := $(if $(filter Darwin,$(shell uname -s)),plot,$(CUDA))
 # Only tests that need a GPU use these.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nccl4py $(CUDA:cu%=cupy-cuda%x))
 
-.PHONY: run dist test test-slow test-torch install-vllm test-vllm lint
+.PHONY: run dist test test-slow test-torch install-servers test-servers test-vllm test-sglang test-models lint
 
 run: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/yali bench $(ARGS)
@@ -42,10 +45,18 @@ test: $(VENV)/dev-$(EXTRAS)
 test-slow: $(VENV)/dev-$(EXTRAS)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not gpu"
 
-install-vllm: $(VENV)/vllm-$(VLLM)
+install-servers: $(VENV)/vllm-$(VLLM) $(VENV)/sglang-$(SGLANG)
+
+test-servers: test-vllm test-sglang
 
 test-vllm: $(VENV)/vllm-$(VLLM)
-	PYTHONPATH=$< $(BIN)/pytest -q tests/integrations/test_vllm.py
+	PYTHONPATH=$< $(BIN)/pytest -q -m "$(MODELS)" tests/integrations/test_vllm*.py
+
+test-sglang: $(VENV)/sglang-$(SGLANG)
+	PYTHONPATH=$< $(BIN)/pytest -q -m "$(MODELS)" tests/integrations/test_sglang.py
+
+test-models:
+	$(MAKE) test-servers MODELS=models
 
 # `make test-torch TORCH=2.11.0` runs the tests of torch on that release, in a venv of its own.
 test-torch: WANTED = $(if $(filter torch%,$(TORCH)),,torch==)$(TORCH)
@@ -81,9 +92,19 @@ $(VENV)/dev-$(EXTRAS): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS),dev]" $(TORCH) $(GPU_PACKAGES)
 	touch $@
 
-# These would bring their own torch, Triton and Numba, so they come bare, into a folder of their own.
-$(VENV)/vllm-$(VLLM): tests/support/vllm_worker/requirements.txt | $(VENV)/dev-$(EXTRAS)
+$(VENV)/servers: tests/support/servers/requirements.txt | $(VENV)/dev-$(EXTRAS)
 	$(BIN)/python -m pip install --quiet --no-compile -r $<
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $@ \
-	  vllm==$(VLLM) compressed-tensors==0.20.1 xgrammar==0.2.9
+	touch $@
+
+# A server would bring its own torch and Numba, so each comes bare, into a folder of its own.
+BARE = $(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $@
+
+$(VENV)/vllm-$(VLLM): $(VENV)/servers
+	$(BARE) vllm==$(VLLM) compressed-tensors==0.20.1 xgrammar==0.2.9
+	touch $@
+
+# SGLang imports Triton even with no GPU. A build of torch for CUDA has brought its own.
+$(VENV)/sglang-$(SGLANG): $(VENV)/servers
+	$(BARE) sglang==$(SGLANG) compressed-tensors==0.18.0 xgrammar==0.2.9 \
+	  $$($(BIN)/python -c 'import triton' 2>/dev/null || echo triton==3.8.0)
 	touch $@

@@ -23,6 +23,8 @@ class Blocks(nn.Module):
                 "llama": RMSNorm(HIDDEN, eps=0.25),
                 "gemma": GemmaRMSNorm(HIDDEN),
                 "fp8": RMSNorm(HIDDEN),
+                "fp8_per_token": RMSNorm(HIDDEN),
+                "no_residual": GemmaRMSNorm(HIDDEN),
                 "sum_used_again": RMSNorm(HIDDEN),
                 "no_weight": RMSNorm(HIDDEN, has_weight=False),
                 "wider_weight": RMSNorm(HIDDEN, dtype=torch.float32),
@@ -31,6 +33,7 @@ class Blocks(nn.Module):
         )
         self.project = RowParallelLinear(HIDDEN, HIDDEN, bias=False, return_bias=False)
         self.quantize = QuantFP8(static=True, group_shape=GroupShape.PER_TENSOR)
+        self.quantize_rows = QuantFP8(static=False, group_shape=GroupShape.PER_TOKEN)
         self.register_buffer("scale", torch.tensor([0.01], dtype=torch.float32))
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor):
@@ -39,9 +42,34 @@ class Blocks(nn.Module):
             total = self.project(x[:, index])
             if name == "sum_used_again":
                 results.append(2 * total)
+            if name == "no_residual":
+                results += [2 * total, norm(total)]
+                continue
             out, residual = norm(total, residual)
-            results.append(self.quantize(out, self.scale)[0] if name == "fp8" else out)
+            if name == "fp8_per_token":
+                results += self.quantize_rows(out)
+            else:
+                results.append(self.quantize(out, self.scale)[0] if name == "fp8" else out)
         return *results, residual
+
+
+@support_torch_compile
+class OddUses(nn.Module):
+    """Sums that go to no norm, to nothing at all, and to a norm and then to something else."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__()
+        self.project = RowParallelLinear(HIDDEN, HIDDEN, bias=False, return_bias=False)
+        self.norm = GemmaRMSNorm(HIDDEN)
+
+    def forward(self, x: torch.Tensor, residual: torch.Tensor):
+        self.project(x)
+        joined = torch.cat([self.project(x * 2), residual])
+        twice = self.project(-x)
+        added = residual + self.project(x).view(-1, HIDDEN)
+        normed = self.norm(added)
+        again = self.project(x * 3)
+        return joined, twice, added, normed, self.norm(again, residual)[1], again, self.project(x)
 
 
 @support_torch_compile

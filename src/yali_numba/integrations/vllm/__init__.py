@@ -1,1 +1,1 @@
-"""vLLM: a platform whose tensor-parallel group runs on a Comm."""
+"""vLLM: a platform whose tensor, data and expert groups each run on a Comm."""

@@ -1,120 +1,130 @@
-"""Finding all-reduce, residual add and RMSNorm in vLLM's graphs, and making them one call.
+"""Finding an all-reduce and the norm of its result in vLLM's graphs, and making them one call."""
 
-It applies to every number of tokens. With a limit, a row's bits would depend on the batch.
-"""
-
+import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
+from vllm.compilation.passes.inductor_pass import get_pass_context
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 
-from ...protocol.layout import MAX_HIDDEN
-from ...util.torch_private import CallFunction, KeywordArg, Match
-from .op import COMMS
+from ...util.torch_private import CallFunction, KeywordArg
+from ..serving.service import NORM, SERVICES
+from .fp8 import Quantiser, cast, match, quantisers
 
-aten, FP8 = torch.ops.aten, torch.float8_e4m3fn
-
-
-def _cast(source: Any, dtype: torch.dtype) -> CallFunction:
-    return CallFunction(torch.ops.prims.convert_element_type.default, source, dtype)
-
-
-def _divided_into_fp8(wide: Any, scale: Any) -> CallFunction:
-    scaled = CallFunction(aten.mul.Tensor, wide, CallFunction(aten.reciprocal.default, scale))
-    floored = CallFunction(aten.clamp_min.default, scaled, torch.finfo(FP8).min)
-    return _cast(CallFunction(aten.clamp_max.default, floored, torch.finfo(FP8).max), FP8)
-
-
-# A node inside a pattern matches only if nothing else uses it.
-_NORM_OF_SUM = CallFunction(
-    torch.ops.vllm_ir.fused_add_rms_norm.default,
-    CallFunction(torch.ops.vllm.all_reduce.default, KeywordArg("send"), KeywordArg("group")),
-    *map(KeywordArg, ("residual", "weight", "eps")),
-)
+aten, ir = torch.ops.aten, torch.ops.vllm_ir
 _BIASED = CallFunction(
-    aten.add.Tensor, _cast(KeywordArg("weight"), torch.float32), KeywordArg("weight_bias")
+    aten.add.Tensor, cast(KeywordArg("weight"), torch.float32), KeywordArg("weight_bias")
 )
-_QUANTIZED = _divided_into_fp8(_cast(KeywordArg("norm"), torch.float32), KeywordArg("scale"))
+# Kernels of vLLM's that its own pass puts in the same launch as the norm, and ours cannot.
+_FUSED_BY_THEM = "static_scaled_fp8_quant", "scaled_fp4_quant"
 
 
 class _Arguments(NamedTuple):
     """Those of our op, in its order."""
 
     send: fx.Node
-    residual: fx.Node
+    residual: fx.Node | None
     weight: fx.Node
     eps: float
     group: str
     weight_bias: float = 0.0
     scale: fx.Node | None = None
+    per_token: bool = False
 
 
 class YaliFusionPass(VllmInductorPass):
-    def __call__(self, graph: fx.Graph) -> None:
-        quantized = {
-            found["norm"]: (node, found["scale"])
-            for node in graph.nodes
-            if (found := _match(_QUANTIZED, node)) and _is_static_scale(found["scale"])
+    def __init__(self, their_class: Any, config: Any) -> None:
+        super().__init__(config)
+        self.theirs = their_class and their_class(config)
+
+    def uuid(self) -> str:
+        fused = {
+            name: each.gains[NORM].won() for name, each in SERVICES.items() if NORM in each.gains
         }
-        replaced = []
-        for node in list(graph.nodes):
-            if arguments := self._arguments(node):
-                replaced.append(node.args[0])
-                _fuse(node, arguments, quantized)
+        return str(self.hash_source(self, quantisers, str(fused)))
+
+    def __call__(self, graph: fx.Graph) -> None:
+        tokens = get_pass_context().compile_range
+        they_fuse = self.theirs and self.theirs.is_applicable_for_range(tokens)
+        found, replaced = quantisers(graph), []
+        for norm in list(graph.nodes):
+            arguments = _arguments(norm)
+            if arguments is None or not _wins(arguments, tokens):
+                continue
+            total: Any = norm.args[0]
+            if arguments.residual is None:
+                # The sum may have users ahead of the norm, so the call stays where it is.
+                place, out, residual = total, norm, total
+            else:
+                results = {user.args[1]: user for user in norm.users}
+                place, out, residual = norm, results.get(0), results.get(1)
+            if they_fuse and out and any(map(_is_fused_by_them, out.users)):
+                continue
+            _fuse(place, arguments, out, residual, found.get(out))
+            replaced.append(total)
         graph.eliminate_dead_code()  # It leaves every all-reduce, used or not.
-        for all_reduce in replaced:
-            graph.erase_node(all_reduce)
-
-    def _arguments(self, node: fx.Node) -> _Arguments | None:
-        """None unless the node is a norm of a sum, and one that the op would accept."""
-        found = _match(_NORM_OF_SUM, node)
-        if not found or found["group"] not in COMMS or found["weight"] is None:
-            return None
-        biased = _match(_BIASED, found["weight"])
-        if biased and isinstance(biased["weight_bias"], float):
-            found |= biased
-        send, residual, weight = (found[name].meta["val"] for name in _Arguments._fields[:3])
-        fits = (
-            send.dtype == residual.dtype == weight.dtype
-            and send.dtype in (self.model_dtype, torch.float32)  # The ones that are warmed up.
-            and send.shape == residual.shape
-            and weight.shape == send.shape[-1:]
-            and weight.numel() <= MAX_HIDDEN
-            and residual.is_contiguous()
-            and found["eps"] > 0
-        )
-        return _Arguments(**found) if fits else None
+        for total in replaced:
+            graph.erase_node(total)
 
 
-def _match(pattern: CallFunction, node: fx.Node) -> dict[str, Any]:
-    match = pattern.match(node)
-    return match.kwargs if isinstance(match, Match) else {}
+def _arguments(norm: fx.Node) -> _Arguments | None:
+    """None unless the node is a norm of a sum, and one that the op would accept."""
+    given = _given(norm)
+    if norm.target is ir.rms_norm.default:
+        given.insert(1, None)
+    elif norm.target is not ir.fused_add_rms_norm.default:
+        return None
+    total, residual, weight, eps, *part_of_the_row = given
+    if total.target is not torch.ops.vllm.all_reduce.default or any(part_of_the_row) or not weight:
+        return None
+    send, group = _given(total)
+    biased = match(_BIASED, weight)
+    if not isinstance(biased.get("weight_bias"), float):
+        biased = {"weight": weight}
+    found = _Arguments(send, residual, eps=eps, group=group, **biased)
+    # With a residual, the sum is not among our results. With none, the call cannot move down.
+    is_sole_use = len(total.users) == 1 and residual is not total
+    is_in_reach = is_sole_use if residual else found.weight.op == "placeholder"
+    given_to_op: Any = fx.map_arg(found[:4], lambda node: node.meta["val"])
+    service = SERVICES.get(group)
+    return found if is_in_reach and service and service.can_norm(*given_to_op) else None
 
 
-def _is_static_scale(node: fx.Node) -> bool:
-    """One float32 that is an input of the graph, and so exists before the norm runs."""
-    scale: Tensor = node.meta["val"]
-    lone = scale.numel() == 1 and scale.dim() <= 1
-    return node.op == "placeholder" and lone and scale.dtype == torch.float32
+def _given(node: fx.Node) -> list[Any]:
+    return [*node.args, *node.kwargs.values()]
+
+
+def _wins(arguments: _Arguments, tokens: Any) -> bool:
+    row_bytes = int(arguments.weight.meta["val"].nbytes)
+    gains = SERVICES[arguments.group].gains[NORM]
+    return gains.cover(tokens.start * row_bytes, tokens.end * row_bytes)
+
+
+def _is_fused_by_them(node: fx.Node) -> bool:
+    """A kernel that writes its arguments is the first argument of the node that calls it."""
+    return any(name in str((node.target, node.args[:1])) for name in _FUSED_BY_THEM)
 
 
 def _fuse(
-    norm: fx.Node, arguments: _Arguments, quantized: dict[fx.Node, tuple[fx.Node, fx.Node]]
+    place: fx.Node,
+    arguments: _Arguments,
+    out: fx.Node | None,
+    residual: fx.Node | None,
+    quantiser: Quantiser | None,
 ) -> None:
-    results = {user.args[1]: user for user in norm.users}
-    old_out, old_residual = results.get(0), results.get(1)
-    if old_out in quantized and len(old_out.users) == 1:
-        old_out, scale = quantized[old_out]
-        arguments = arguments._replace(scale=scale)
-
-    # The op writes its residual. vLLM drops this copy wherever the original may be overwritten.
-    residual = _insert(norm, aten.clone.default, arguments.residual)
-    fused = torch.ops.yali.vllm_allreduce_rmsnorm.default
-    out = _insert(norm, fused, *arguments._replace(residual=residual))
-    for old, new in (old_out, out), (old_residual, residual):
-        if old is not None:
-            old.replace_all_uses_with(new)
+    olds = [out, residual]
+    if quantiser:
+        arguments = arguments._replace(scale=quantiser.scale, per_token=quantiser.scale is None)
+        olds = [quantiser.out, residual, quantiser.token_scales]
+    fused = _insert(place, torch.ops.yali.served_rmsnorm.default, *arguments)
+    for index, old in enumerate(olds):
+        if old is None:
+            continue
+        new = _insert(place, operator.getitem, fused, index)
+        if new.meta["val"].dim() != old.meta["val"].dim():  # The quantiser read it flattened.
+            new = _insert(place, aten.reshape.default, new, [-1, int(old.meta["val"].shape[-1])])
+        old.replace_all_uses_with(new)
 
 
 def _insert(before: fx.Node, target: Any, *arguments: Any) -> fx.Node:

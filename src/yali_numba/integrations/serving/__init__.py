@@ -1,0 +1,1 @@
+"""What the plugins for vLLM and SGLang share: a Comm for a group, and the sizes that it takes."""

@@ -1,0 +1,26 @@
+"""Prompts, and comparing what two servers made of them.
+
+An answer has a step for each token: the token, its log-probability, and that of the runner-up.
+"""
+
+import random
+
+VOCABULARY, STEPS = 512, 6
+
+
+def prompts(*lengths):
+    draw = random.Random(0)
+    return [[draw.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def assert_same_tokens(answers, stock, tolerance):
+    """The fused norm rounds at other points, so an answer may part from stock's at a near tie."""
+    same = 0
+    for ours, theirs in zip(answers, stock, strict=True):
+        for (token, odds, _), (wanted, best, second) in zip(ours, theirs, strict=True):
+            assert abs(odds - best) <= tolerance, (ours, theirs)
+            if token != wanted:
+                assert best - second <= tolerance, (ours, theirs)
+                break
+            same += 1
+    assert 2 * same >= sum(map(len, stock)), (answers, stock)
