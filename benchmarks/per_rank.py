@@ -11,7 +11,7 @@ from functools import partial, partialmethod
 from typing import Any, Self, cast
 
 from yali_numba import Comm
-from yali_numba.engine.startup import Options
+from yali_numba.engine.options import Options
 from yali_numba.measure.job import Job
 
 

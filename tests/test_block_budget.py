@@ -1,137 +1,174 @@
-"""However many Comms are open on a GPU, the blocks of all their calls fit on it together."""
+"""Any number of Comms may be open, and the calls of any six cannot keep each other off a GPU."""
 
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import product
+from itertools import combinations_with_replacement
 
+import numpy as np
 import pytest
 
 import yali_numba as yali
 from yali_numba.engine.internals import Internals
-from yali_numba.gpu.blocks import Capacity, resident_blocks
+from yali_numba.gpu.blocks import block_size
 from yali_numba.group.sockets import SocketGroup, listen
 from yali_numba.kernels import KERNELS
-from yali_numba.protocol.dtypes import REDUCIBLE
 
+from support import reference
 from support.standin import stand_in
+from support.standin.hardware import CARDS
 
 pytest.importorskip("cuda.bindings")
 from yali_numba.gpu import block_budget
+from yali_numba.gpu.device import open_gpu
+from yali_numba.gpu.topology import Topology
 
-from support.standin import driver as standin_driver
-
-H100 = Capacity(132, 2048, 32, 65536, 233472)
-LIMIT = 12
+REAL_CARDS = [card for card in CARDS if card != "small"]
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine():
     """Three H100s. Gives a function that opens a Comm, which closes with the test."""
-    monkeypatch.setitem(standin_driver._ATTRIBUTES, "MULTIPROCESSOR_COUNT", H100.multiprocessors)
-    with stand_in(3), ExitStack() as undo:
-        yield lambda devices: undo.enter_context(yali.Comm(devices, transport="host"))
+    with stand_in(3, card="H100"), ExitStack() as undo:
+        yield lambda devices: undo.enter_context(yali.Comm(devices))
 
 
-def part_of_gpu(comm, ranks_on_it=1):
-    """The most that one of its calls can take."""
-    return ranks_on_it * max(
-        Fraction(blocks, resident_blocks(H100, KERNELS[name], comm.world_size))
-        for name, blocks in Internals(comm).runtime.most_blocks.items()
-    )
+def blocks_of(comm):
+    return Internals(comm).runtime.most_blocks
 
 
-def test_the_first_comm_has_half_and_all_together_leave_room_for_the_largest_block(machine):
-    parts = [part_of_gpu(machine([0, 0]), 2) for _ in range(LIMIT)]
-    assert parts[0] == Fraction(1, 2)
-    for kernel, world in product(KERNELS.values(), range(2, 9)):
-        threads = kernel.threads(world)
-        variant = kernel.variant("allreduce", REDUCIBLE[0], "sum", world)
-        block = max(
-            Fraction(threads, H100.threads),
-            Fraction(threads * kernel.registers(world), H100.registers),
-            Fraction(kernel.shared_bytes(variant) + 1024, H100.shared_bytes),
-        )
-        assert sum(parts) + block <= 1, f"a block of {kernel.name} at {world} ranks is too large"
+def part_of_gpu(comm):
+    """The most that one call takes, if all its ranks are on GPU 0."""
+    capacity, world = open_gpu(0).capacity, comm.world_size
+    sizes = [n * block_size(capacity, KERNELS[name], world) for name, n in blocks_of(comm).items()]
+    return world * max(sizes) / capacity.multiprocessors
 
 
-def test_a_comm_past_the_limit_is_refused_until_another_closes(machine):
-    first, *_ = [machine([0, 1]) for _ in range(LIMIT)]
-    with pytest.raises(yali.YaliError, match=f"rank 1 already has {LIMIT} open Comms") as refusal:
-        machine([2, 1])
-    assert list(refusal.value.ranks) == [1]
-    assert part_of_gpu(machine([2, 2]), 2) == Fraction(1, 2)
+@pytest.mark.parametrize("card", ["T4", "H100"])
+@pytest.mark.slow
+def test_the_64th_comm_plans_as_the_first(card):
+    with stand_in(2, card=card) as driver, ExitStack() as undo:
+        comms = [undo.enter_context(yali.Comm([0, 1])) for _ in range(64)]
+        for count in 1 << 10, 1 << 18, 1 << 24:
+            assert len({str(comm.plan(count, "float32")) for comm in comms}) == 1
+        arrays = [driver.array(gpu, np.full(4, gpu + 1, "int32")) for gpu in (0, 1)]
+        comms[-1].allreduce(arrays)
+        comms[-1].sync()
+        assert arrays[0].values.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("card", REAL_CARDS)
+def test_six_stuck_calls_of_any_sizes_cannot_fill_the_gpus_that_keep_them_out(card):
+    with stand_in(8, card=card):
+        capacity, most, unpaired = open_gpu(0).capacity, {}, 0
+        for world in range(2, 9):
+            with yali.Comm(range(world), tuning="nvlink") as comm:
+                most[world] = max(blocks_of(comm).values())
+                plan = comm.plan(1 << 18, "float32", kernel="flash", lanes=1, ctas_per_lane=2)
+                header = KERNELS[plan.fallback.kernel].header_blocks
+                fallback = plan.fallback.lanes * plan.fallback.ctas_per_lane + header
+                unpaired = max(unpaired, fallback, blocks_of(comm)["flash"])
+    largest = max(block_size(capacity, spec, n) for spec in KERNELS.values() for n in most)
+    seats = capacity.multiprocessors * int(1 / largest)
+    assert 6 * unpaired <= seats
+    for worlds in combinations_with_replacement(most, 6):
+        for full in range(1, 7):
+            assert sum(most[world] * (min(world, full) - 1) for world in worlds) < full * seats
+
+
+def test_past_the_bound_a_timeout_names_the_cause():
+    def complaint(comm):
+        driver.hardware.late.add(1)  # As if other calls kept this one off that GPU.
+        comm.allreduce([driver.array(gpu, np.ones(4, "int32")) for gpu in (0, 1)])
+        with pytest.raises(yali.CommTimeout) as raised:
+            comm.sync()
+        driver.hardware.late.clear()
+        return str(raised.value)
+
+    with stand_in(2) as driver, ExitStack() as undo:
+        comms = [undo.enter_context(yali.Comm([0, 1])) for _ in range(7)]
+        assert "has 7 open Comms, and calls of more than 6 at once" in complaint(comms[0])
+        comms[0].close()
+        assert "open Comms" not in complaint(comms[1])
+
+
+def test_on_separate_gpus_only_a_call_that_is_sure_of_its_seats_admits_the_next_early():
+    with stand_in(2, card="H100") as driver, yali.Comm([0, 1]) as comm:
+        early = {}
+        for kernel, kind in ("push", "plain"), ("stream", "plain"), ("flash", "pool"):
+            arrays = [driver.array(gpu, np.ones(4, "float32"), kind) for gpu in (0, 1)]
+            comm.allreduce(arrays, plan=comm.plan(4, "float32", kernel=kernel))
+            early[kernel] = driver.hardware.pending[-1].call.can_overlap_next_call
+        assert driver.hardware.pending[-1].variant.kernel == "push"
+        assert early == {"push": 1, "stream": 0, "flash": 0}
+
+
+def test_a_comm_of_one_rank_holds_no_workspace():
+    with stand_in(1) as driver, yali.Comm([0]) as comm:
+        assert sum(mapping.nbytes for mapping in driver.hardware.mappings.values()) < 1 << 20
+        for kernel in reference.KERNELS:
+            send, recv = (driver.array(0, np.arange(99, dtype="float32") * n) for n in (1, 0))
+            comm.allreduce(send, recv, plan=comm.plan(99, "float32", kernel=kernel))
+            comm.sync()
+            assert recv.values.tolist() == list(range(99))
+
+
+@pytest.mark.parametrize(("card", "world"), [("H100", 2), ("H100", 4), ("RTX 4090", 2)])
+def test_where_ranks_share_a_gpu_any_six_calls_fit_beside_the_largest_block(card, world):
+    with stand_in(1, card=card), ExitStack() as undo:
+        parts = [part_of_gpu(undo.enter_context(yali.Comm([0] * world))) for _ in range(8)]
+        assert parts[0] > 8 * parts[1] and len(set(parts[1:])) == 1
+        assert sum(parts[:6]) + block_budget.largest_block(open_gpu(0).capacity) <= 1
+
+
+def test_the_large_part_of_a_shared_gpu_passes_on_when_its_comm_closes(machine):
+    machine([0]), machine([0, 1])  # These take none of it.
+    first, second = machine([0, 0]), machine([0, 0])
+    assert part_of_gpu(first) == Fraction(1, 2) > part_of_gpu(second)
     first.close()
-    assert part_of_gpu(machine([0, 1])) == Fraction(1, 2)
+    assert part_of_gpu(machine([0, 0])) == Fraction(1, 2)
 
 
-def test_a_comm_whose_ranks_would_get_no_block_is_refused(machine):
-    with pytest.raises(yali.YaliError, match=r"other open Comms .* too small for 8 ranks; close"):
-        for opened in range(LIMIT):  # noqa: B007
-            machine([0] * 8)
-    assert opened >= 3
-
-
-def test_a_share_with_no_room_for_a_norms_extra_block_runs_it_staged(machine):
-    first, *_, last = [machine([0, 0, 0]) for _ in range(LIMIT)]
-    plans = [comm.plan(4096, "bf16", collective="allreduce_rmsnorm") for comm in (first, last)]
-    assert [plan.kernel for plan in plans] == ["push_norm", "staged_norm"]
-
-
-def test_the_busiest_gpu_sets_the_share_and_the_others_keep_what_is_not_used(machine):
-    machine([0, 0])
-    assert part_of_gpu(machine([0, 1])) == Fraction(1, 16)
-    assert part_of_gpu(machine([1, 2])) == Fraction(1, 2)
-
-
-def test_a_grid_that_a_lone_comm_could_run_is_cut_to_a_later_comms_share(machine):
-    first, later = machine([0, 1]), [machine([0, 1]) for _ in range(3)][-1]
-    assert first.plan(1 << 24, "fp32", kernel="stream", lanes=128).lanes == 128
-    assert later.plan(1 << 24, "fp32", kernel="stream", lanes=128).lanes < 128
+def test_a_grid_of_up_to_half_a_gpu_is_cut_to_fit_and_not_refused(machine):
+    comm = machine([0, 1, 2])
+    assert comm.plan(1 << 24, "fp32", kernel="stream", lanes=128).lanes == 98
     with pytest.raises(ValueError, match="ctas_per_lane"):
-        later.plan(1 << 24, "fp32", kernel="flash", lanes=128, ctas_per_lane=8)
+        comm.plan(1 << 24, "fp32", kernel="flash", lanes=128, ctas_per_lane=8)
 
 
-def test_comms_of_one_rank_take_no_share(machine):
-    for _ in range(LIMIT + 1):
-        machine([0])
-    assert part_of_gpu(machine([0, 1])) == Fraction(1, 2)
-
-
-def test_a_failed_set_up_keeps_no_share():
+def test_a_failed_set_up_keeps_no_part():
     with stand_in(1) as driver:
         with yali.Comm([0, 0]) as comm:
-            alone = Internals(comm).runtime.most_blocks
+            alone = blocks_of(comm)
         driver.fail_next("cuMemCreate", "OUT_OF_MEMORY")
         with pytest.raises(yali.YaliError, match="OUT_OF_MEMORY"):
             yali.Comm([0, 0])
         with yali.Comm([0, 0]) as comm:
-            assert Internals(comm).runtime.most_blocks == alone
+            assert blocks_of(comm) == alone
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="one process per rank needs Linux")
-def test_threads_that_each_drive_a_rank_hold_one_share_until_the_last_lets_go(machine):
-    from yali_numba.gpu.device import open_gpu
-
+def test_threads_that_each_drive_a_rank_hold_one_part_until_the_last_lets_go(machine):
     gpu, listeners, holds = open_gpu(0), [listen() for _ in range(4)], []
     names = {rank: name for rank, (_, name) in enumerate(listeners)}
+    topology = Topology([gpu.uuid] * 4, [gpu.capacity] * 4)
 
     def take(rank):
         holds.append(undo := ExitStack())
         with listeners[rank][0] as listener:
             group = SocketGroup(rank, names, listener, 60)
         undo.callback(group.close)
-        return block_budget.take_share(group, [gpu], undo)
+        return block_budget.take_budget(group, [gpu], topology, undo).blocks
 
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(take, range(4))) == [2] * 4
+        assert list(threads.map(take, range(4))) == [block_budget.half_of_gpus(topology)] * 4
     for undo in holds:
         with machine([0, 0]) as comm:
-            assert part_of_gpu(comm, 2) == Fraction(1, 16)
+            assert part_of_gpu(comm) < Fraction(1, 16)
         undo.close()
-    assert part_of_gpu(machine([0, 0]), 2) == Fraction(1, 2)
+    assert part_of_gpu(machine([0, 0])) == Fraction(1, 2)
 
 
 def test_threads_that_open_a_gpu_at_once_get_the_same_one(machine, monkeypatch):

@@ -23,8 +23,9 @@ from support.lessons import LESSONS, ordering_lines, without_line
 ROOT = Path(__file__).parent.parent
 STRAYS = (".venv/pyvenv.cfg", "trace.svg", "scratch/notes.md", "src/yali_numba/__pycache__/a.pyc")
 SHIPPED = "yali_numba/compile/shipped/"
-# All that two ranks on PCIe load for set-up and a sum of float32.
-KERNELS = [f"{name}-allreduce-float32-sum-2" for name in ("flash-or-stream", "stream", "push")]
+# All that two ranks load to verify their link, and for a sum of float32 with table pcie.
+KERNELS = ["link_check-workspace-uint64-copy-8"]
+KERNELS += [f"{name}-allreduce-float32-sum-2" for name in ("stream", "push")]
 
 pytestmark = [pytest.mark.slow, needs_compiler]
 
@@ -112,9 +113,9 @@ def noted(variant, *rest):
     return cubin
 
 real = dict(vars(cache))
-with timed_stand_in(2, links=dict(pcie=[(0, 1)])) as driver:
+with timed_stand_in(2) as driver:
     vars(cache).update(real, shipped=noted)  # The stand-in has replaced the cache.
-    with yali.Comm([0, 1]) as comm:
+    with yali.Comm([0, 1], tuning="pcie") as comm:
         arrays = [driver.array(gpu, np.full(4, gpu + 1, np.float32)) for gpu in (0, 1)]
         comm.allreduce(arrays)
         comm.sync()
@@ -126,7 +127,7 @@ assert "libnvvm" not in libraries and "libnvJitLink" not in libraries
 print(*driver.real_cubins.values())
 """
     loaded = output(installed("python", "-c", source, YALI_CACHE_DIR=str(tmp_path / "cache")))
-    assert loaded.split() == KERNELS and not (tmp_path / "cache").exists()
+    assert sorted(loaded.split()) == sorted(KERNELS) and not (tmp_path / "cache").exists()
 
 
 def test_the_first_example_of_the_api_needs_no_extra(installed):

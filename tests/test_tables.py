@@ -66,3 +66,20 @@ def test_a_variable_passes_over_the_calls_that_its_kernel_cannot_run(monkeypatch
         assert (plan := comm.plan(4000, "int32")).kernel == "flash" and "push" not in plan.reason
         with pytest.raises(ValueError, match="kernel=push cannot run allreduce of int32"):
             comm.plan(4000, "int32", kernel="push")
+
+
+def test_a_table_that_extends_another_puts_its_own_entries_first(tmp_path):
+    path, own = tmp_path / "mine.toml", 'kernel = [{ from = "64MiB", use = "nccl" }]'
+
+    def kernels(text):
+        path.write_text(f"format = 1\n{text}")
+        chooser = Chooser(load_table(path), {}, dict.fromkeys(KERNELS, 264))
+        sizes = [Message("allreduce", as_dtype("float32"), size, 2) for size in (64, 8 * MiB, GiB)]
+        return ["nccl" if chooser.why_nccl(m, {}) else chooser.choose(m, {}).kernel for m in sizes]
+
+    assert kernels(own) == ["stream", "stream", "nccl"]
+    assert kernels(f'Extends = "NVLink"\n{own}') == ["push", "flash", "nccl"]
+    assert kernels('extends = "nvlink"') == ["push", "flash", "stream"]
+    assert load_table(path).digest == load_table("nvlink").digest
+    with pytest.raises(ValueError, match=r"extends = 'mine.toml': it must be one of .*nvlink"):
+        kernels('extends = "mine.toml"')

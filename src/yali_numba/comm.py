@@ -12,7 +12,7 @@ from .collectives import RMSNORM, Message, collective_named
 from .dispatch.plan import Plan
 from .engine import names
 from .engine.engine import Engine, log_unseen
-from .engine.startup import Options, check_devices, check_timeout
+from .engine.options import Options, check_devices, check_timeout
 from .group.base import LocalGroup
 from .group.join import Carrier, join, on_one_machine
 from .group.mpi import MpiCarrier
@@ -34,6 +34,7 @@ class Comm:
         transport: "peer" for GPU memory, "host" for mapped host memory, or "auto".
         tuning: a shipped table's name, or a table's path.
         seed: picks the emulator's schedule.
+        exact: False lets NCCL, whose bits differ, take the sizes at which it is faster.
     """
 
     def __init__(
@@ -44,10 +45,11 @@ class Comm:
         transport: str = "auto",
         tuning: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        exact: bool | None = None,
     ) -> None:
         given = check_devices(devices)
         members = on_one_machine(LocalGroup(range(len(given))))
-        engine = Engine(members, given, Options(timeout, transport, tuning, seed))
+        engine = Engine(members, given, Options(timeout, transport, tuning, seed, exact))
         self._start(engine, "ranks on " + ", ".join(map(device_name, engine.runtime.devices)))
 
     def _start(self, engine: Engine, group: str) -> None:
@@ -64,13 +66,16 @@ class Comm:
         transport: str = "auto",
         tuning: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        exact: bool | None = None,
     ) -> Self:
         """Collective: drive this process's rank of an mpi4py communicator.
 
         `device` defaults to the GPU that this thread has chosen, or else to the one whose index is
         the rank's among those of its machine.
         """
-        return cls._join(MpiCarrier(mpi_comm), device, Options(timeout, transport, tuning, seed))
+        return cls._join(
+            MpiCarrier(mpi_comm), device, Options(timeout, transport, tuning, seed, exact)
+        )
 
     @classmethod
     def from_torch(
@@ -82,9 +87,12 @@ class Comm:
         transport: str = "auto",
         tuning: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        exact: bool | None = None,
     ) -> Self:
         """Like `from_mpi`, for a torch.distributed group; by default, the whole world."""
-        return cls._join(TorchCarrier(group), device, Options(timeout, transport, tuning, seed))
+        return cls._join(
+            TorchCarrier(group), device, Options(timeout, transport, tuning, seed, exact)
+        )
 
     @classmethod
     def _join(cls, carrier: Carrier, device: Any, options: Options) -> Self:

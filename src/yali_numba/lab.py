@@ -13,7 +13,8 @@ from typing import Any
 from .buffers.arrays import CPU
 from .emulator.checker.faults import Fault
 from .emulator.trace.svg import to_svg
-from .engine.startup import check_devices, default_device, needing_cuda_packages, parse_device
+from .engine.options import check_devices, parse_device
+from .engine.startup import default_device, needing_cuda_packages
 from .errors import YaliError
 from .user_kernels.emulated import Schedule
 from .user_kernels.job import make_job, whole_number

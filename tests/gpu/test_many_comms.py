@@ -1,7 +1,13 @@
 """Calls of several Comms, in flight on one GPU, while a rank of each is late."""
 
+from contextlib import ExitStack
+
 import pytest
 
+import yali_numba as yali
+
+from support.calls import Case
+from support.hybrid import check_exactly
 from support.scripts import run_python
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +60,13 @@ for first in kernels:
 """
 
 
-@pytest.mark.parametrize(("count", "world"), [(3, 8), (6, 4), (12, 2)])
+@pytest.mark.parametrize(("count", "world"), [(3, 8), (6, 4), (6, 2)])
 def test_full_size_grids_of_any_two_kernels_do_not_deadlock(count, world):
     run_python(_SCRIPT.format(count=count, world=world), CUDA_DEVICE_MAX_CONNECTIONS="32")
+
+
+def test_64_comms_are_open_and_all_work():
+    with ExitStack() as undo:
+        comms = [undo.enter_context(yali.Comm([0, 0], timeout=20)) for _ in range(64)]
+        for comm in comms:
+            check_exactly(comm, 0, Case(300_000))

@@ -132,6 +132,15 @@ def every_collective_is_right(rank, layout):
     return [ran_kernels, str(comm.plan(64, "float32"))]
 
 
+def nccl_takes_every_size_unless_a_plan_asks_for_stages(rank):
+    comm = on_hosts(rank, "aabb", stages=False)
+    assert {comm.plan(4**power, "float32").kernel for power in range(15)} == {"nccl"}
+    check_exactly(comm, "cpu", Case(64))
+    assert own_calls(comm) == 0
+    check_exactly(comm, "cpu", Case(64, plan={"kernel": "stream"}))
+    assert own_calls(comm) > 0
+
+
 def nan_and_rounding_follow_the_stages(rank):
     comm = on_hosts(rank, "aabb")
     for op in ("min", "max"):
@@ -203,6 +212,7 @@ LAYOUTS = {
     "abcd": [False, "nccl (each machine holds one rank)"],
 }
 OTHERS = [
+    nccl_takes_every_size_unless_a_plan_asks_for_stages,
     nan_and_rounding_follow_the_stages,
     shared_arrays_work,
     machines_must_agree_on_settings,

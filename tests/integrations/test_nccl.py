@@ -111,11 +111,13 @@ def bindings(monkeypatch):
     bindings = Bindings()
     monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=bindings))
     monkeypatch.setattr("yali_numba.gpu.queues.is_done", lambda event: True)
+    monkeypatch.setattr(nccl, "call_all", list)
     monkeypatch.setattr("yali_numba.gpu.queues.check_stream", lambda *arguments: None)
     return bindings
 
 
 def connect(timeout=60, share_a_gpu=False):
+    from yali_numba.gpu.launch import Placement
     from yali_numba.gpu.queues import Queues
     from yali_numba.gpu.streams import CallOrder
 
@@ -126,6 +128,7 @@ def connect(timeout=60, share_a_gpu=False):
     board = Board(group, timeout)
     queues = Queues(group.ranks, [], ExitStack())
     queues.orders, queues._placement = orders, "the last placement"
+    queues.find_placement = lambda handles: Placement(handles, handles, [], [], [])
     runtime = SimpleNamespace(gpus=gpus, queues=queues, board=board)
     return nccl.Nccl(group, [WHOLE], runtime), runtime
 
@@ -180,8 +183,8 @@ def test_missing_nccl_names_the_extra(monkeypatch):
         connect()
 
 
-def test_ranks_that_share_a_gpu_in_one_process_are_refused(bindings):
-    with pytest.raises(ValueError, match="NCCL refuses ranks that share a GPU"):
+def test_ranks_that_share_a_gpu_in_one_process_need_nccls_variable(bindings):
+    with pytest.raises(ValueError, match="share a GPU; set NCCL_MULTI_RANK_GPU_ENABLE=1"):
         connect(share_a_gpu=True)
 
 

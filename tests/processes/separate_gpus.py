@@ -10,7 +10,6 @@ import pytest
 
 import yali_numba as yali
 from processes.common import terms, total
-from yali_numba.gpu import probe
 from yali_numba.util import torch_private
 from yali_numba.util.log import logger
 
@@ -20,8 +19,7 @@ from support.standin import stand_in
 
 @contextmanager
 def _machine(me, **faults):
-    with pytest.MonkeyPatch.context() as patch, stand_in(me.world, alone=False, **faults) as driver:
-        patch.setattr(probe, "PROBE_SECONDS", 0.5 if "lossy" in faults else 60)
+    with stand_in(me.world, alone=False, **faults) as driver:
         yield driver
         me.barrier()  # Peers may still have our arrays open.
 

@@ -52,9 +52,11 @@ def assert_all_passed(outcomes):
     assert not failures and outcomes.process.returncode == 0, "\n".join([*failures, outcomes.log])
 
 
-def on_hosts(rank, layout, variables=(), **options):
-    """A Comm whose rank r is on the machine named layout[r]."""
-    with mock.patch.dict(os.environ, {"YALI_HOSTID": layout[rank.rank], **dict(variables)}):
+def on_hosts(rank, layout, variables=(), stages=True, **options):
+    """A Comm whose rank r is on the machine named layout[r]. A named table asks for stages."""
+    table = "emulator" if options.get("device", rank.device) == "cpu" else "shared-gpu"
+    ours = {"YALI_HOSTID": layout[rank.rank], "YALI_TUNING": table * stages, **dict(variables)}
+    with mock.patch.dict(os.environ, ours):
         return rank.comm(**options)
 
 

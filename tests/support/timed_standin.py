@@ -8,21 +8,43 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
 from .standin import stand_in
 
 FREE_BYTES = 1 << 30
+LADDER = (8 << 10, 512 << 10)
 LAUNCH_MICROSECONDS = 1000
+
+
+class Timed(NamedTuple):
+    transport: str
+    kernel: str
+    nbytes: int
+    blocks: int
+    gpu: int
+
+
+def _duration(microseconds, launch):
+    if callable(microseconds):
+        return microseconds(launch)
+    return microseconds[launch.transport] * launch.nbytes / (4 << 20)
 
 
 @contextmanager
 def timed_stand_in(gpus, *, microseconds=None, **faults):
-    """`microseconds` gives a launch's time by transport, where that is to differ."""
+    """With `microseconds`, set-up does its timing, whose launches are timed and not run.
+
+    It gives the time of a launch for 4 MiB by transport, or is a function of a `Timed`.
+    """
     cu = pytest.importorskip("cuda.bindings.driver")
-    from yali_numba.gpu import transport_timing
+    from yali_numba.kernels import LINK_CHECK
     from yali_numba.measure import speed_of_light
+    from yali_numba.protocol.layout import WORKSPACE_BYTES
+    from yali_numba.tuning import set_up, timer
 
     from .standin import driver as plain
 
@@ -30,6 +52,23 @@ def timed_stand_in(gpus, *, microseconds=None, **faults):
         def __init__(self, hardware):
             super().__init__(hardware)
             self._captures, self._clocks = {}, Counter()
+            self.timed, self._in_timing = [], False  # every launch of set-up's timing
+
+        def _install_set_up(self, patch):
+            if not microseconds:
+                super()._install_set_up(patch)
+                return
+            time = timer.SetUpTimer.time
+
+            def time_without_running(*arguments):
+                with mock.patch.object(self, "_in_timing", True):
+                    return time(*arguments)
+
+            patch.setattr(timer.SetUpTimer, "time", time_without_running)
+            for name, value in ("_MOST_CAPTURED", 1), ("_REPLAYS", 1), ("_LADDER", LADDER):
+                patch.setattr(timer, name, value)
+            for name in "SEARCH_SECONDS", "SEARCH_SECONDS_WITH_NCCL", "MOST_SECONDS":
+                patch.setattr(set_up, name, 600)
 
         def _enqueue(self, stream, work):
             if int(stream) in self._captures:
@@ -47,10 +86,19 @@ def timed_stand_in(gpus, *, microseconds=None, **faults):
             pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, words))
             config = SimpleNamespace(gridDimX=blocks, hStream=stream)
             super().cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
-            if microseconds:
-                workspace = self.hardware.find(self.hardware.pending[-1].call.workspaces)
-                transport = "host" if workspace.kind == "host" else "peer"
-                self._clocks[int(stream)] += microseconds[transport] - LAUNCH_MICROSECONDS
+            kernel = self.hardware.pending[-1]
+            checks = kernel.variant == LINK_CHECK
+            if not (checks or self._in_timing):
+                return
+            on_host = self.hardware.find(kernel.call.workspaces).kind == "host"
+            nbytes = WORKSPACE_BYTES if checks else kernel.call.nbytes
+            transport = "host" if on_host else "peer"
+            launch = Timed(transport, kernel.variant.kernel, nbytes, blocks, kernel.gpu)
+            took = _duration(microseconds, launch) if microseconds else 200
+            self._clocks[int(stream)] += took - LAUNCH_MICROSECONDS
+            if not checks:
+                self.timed.append(launch)
+                self.hardware.pending.pop()
 
         def cuMemcpyAsync(self, target, source, nbytes, stream):
             def copy(stream):
@@ -119,7 +167,6 @@ def timed_stand_in(gpus, *, microseconds=None, **faults):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain, "Driver", Driver)
-        patch.setattr(transport_timing, "NBYTES", 256)
         for link in speed_of_light._COPY_BYTES:
             patch.setitem(speed_of_light._COPY_BYTES, link, 1 << 16)
         with stand_in(gpus, **faults) as driver:

@@ -39,7 +39,10 @@ def test_set_up_and_calls_find_every_kernel_in_the_cache(builds):
     run("--arch 9.0 -g 2,3 -d bf16,uint8 -o sum,max --collective allreduce,all_gather")
     run("-a 90 -g 2,3 -d bf16 --collective allreduce_rmsnorm")
     builds.clear()
-    with timed_stand_in(3, links={"pcie": [(0, 1)]}), pytest.MonkeyPatch.context() as patch:
+    with (
+        timed_stand_in(3, microseconds={"peer": 400, "host": 500}),
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setattr(cache, "cubin_for", CUBIN_FOR)
         for devices in [0, 1], [0, 1, 2]:
             with yali.Comm(devices) as comm:

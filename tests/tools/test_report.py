@@ -87,8 +87,7 @@ if sys.argv[1] != "bench" or "-R" in sys.argv:  # Other tests cover these.
     sys.exit(print("Ranks      2 ranks on 2 GPUs"))
 from support.timed_standin import timed_stand_in
 from yali_numba.cli import main
-from yali_numba.gpu import probe
-probe.PROBE_SECONDS, sys.modules["nccl"] = 60, None
+sys.modules["nccl"] = None
 with timed_stand_in(2, alone=False):
     main()
 """

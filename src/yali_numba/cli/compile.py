@@ -11,10 +11,11 @@ from ..collectives import COLLECTIVES, Message
 from ..compile import cache
 from ..engine.startup import needing_cuda_packages
 from ..errors import YaliError
-from ..kernels import variants_after_nccl, variants_for
+from ..kernels import KERNELS, LINK_CHECK, variants_after_nccl, variants_for
 from ..protocol.dtypes import OPS, REDUCIBLE, Dtype, as_dtype
 from ..protocol.layout import MAX_RANKS
 from ..protocol.variant import Variant
+from ..tuning.tuner import DTYPE
 from .options import choice_option
 
 
@@ -109,11 +110,10 @@ def _architectures(text: str | None) -> list[int]:
 def _variants(
     world: int, collectives: Sequence[str], dtypes: Sequence[Dtype], ops: Sequence[str]
 ) -> Iterator[Variant]:
-    from ..gpu.probe import probe_launch
-    from ..gpu.transport_timing import timed_launch
-
     if world > 1:  # Set-up launches these when the ranks are on several GPUs.
-        yield from (probe_launch(world).variant, timed_launch(world).variant)
+        yield LINK_CHECK
+        for timed in dict.fromkeys(spec.collective for spec in KERNELS.values()):
+            yield from variants_for(Message(timed, DTYPE, 0, world), "sum")
     for dtype in dtypes:
         able = [name for name in collectives if COLLECTIVES[name].takes(dtype)]
         if not able:

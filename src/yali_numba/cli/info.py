@@ -45,9 +45,9 @@ def describe_comm(job: Job, comm: Comm) -> None:
     inside = Internals(comm)
     if inside.links:
         say(job, "Links", inside.links)
-    why = inside.why_not_peer or inside.timings
-    say(job, "Transport", f"{inside.transport} ({why})" if why else inside.transport)
-    say(job, "Table", inside.table.name)
+    why = f" ({inside.why_transport})" if inside.why_transport else ""
+    say(job, "Transport", f"{inside.transport}{why}")
+    say(job, "Table", f"{inside.table.name} ({inside.why_table})")
 
 
 def _describe_gpus() -> Iterator[tuple[str, str]]:

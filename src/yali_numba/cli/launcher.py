@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..buffers.arrays import CPU
 from ..comm import DEFAULT_TIMEOUT, Comm
-from ..engine.startup import Options, default_device, parse_device
+from ..engine.options import Options, parse_device
+from ..engine.startup import default_device
 from ..errors import YaliError
 from ..group.join import Carrier, host_identity
 from ..group.mpi import MpiCarrier

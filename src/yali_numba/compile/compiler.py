@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from ..errors import YaliError
-from ..kernels import KERNELS, device_code
+from ..kernels import device_code, spec_of
 from ..protocol.variant import Variant
 from .linker import Binary, link
 
@@ -48,7 +48,7 @@ def compile_ptx(variant: Variant, arch: int) -> str:
     with numba_targeting(arch) as cuda:
         from ..device.ptx.intrinsics import call_as_named_tuple, entry_point
 
-        call_type: Any = KERNELS[variant.kernel].call_type
+        call_type: Any = spec_of(variant).call_type
         text: str = cuda.compile(
             entry_point(*device_code(variant, importlib.import_module), arch),
             (call_as_named_tuple(call_type),),
@@ -62,7 +62,7 @@ def compile_ptx(variant: Variant, arch: int) -> str:
 
 
 def assemble(text: str, variant: Variant, arch: int) -> Binary:
-    return link(text, str(variant), arch, KERNELS[variant.kernel].registers(variant.world))
+    return link(text, str(variant), arch, spec_of(variant).registers(variant.world))
 
 
 def build(variant: Variant, arch: int) -> bytes:

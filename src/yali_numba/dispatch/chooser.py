@@ -21,7 +21,8 @@ class Chooser:
     table: Table
     variables: Mapping[str, Override]
     most_blocks: Mapping[str, int]  # per rank, by kernel
-    lone_blocks: Mapping[str, int] | None = None  # the same, were this the only Comm on its GPUs
+    askable_blocks: Mapping[str, int] | None = None  # An override up to here is cut, not refused.
+    fallback_blocks: int = MAX_BLOCKS
 
     @property
     def names_nccl(self) -> bool:
@@ -86,15 +87,16 @@ class Chooser:
         try:
             return fit_within(self.most_blocks, fixed)
         except ValueError:
-            # A grid that a lone Comm could run is cut to our share, and not refused.
-            fit_within(self.lone_blocks or self.most_blocks, fixed)
+            fit_within(self.askable_blocks or self.most_blocks, fixed)
             return fit_within(self.most_blocks, {})
 
     def _fallback(self, message: Message, plan: Plan) -> Plan:
         """Ranks with private arrays launch this, and the others run its code in the plan's grid."""
         kernel = self._listed_fallback(message)
         if not kernel.ring_per_lane:
-            return replace(self._fitted(message, kernel, {}), reason="")
+            most = min(self.most_blocks[kernel.name], self.fallback_blocks) - kernel.header_blocks
+            wanted = self._wanted(message, kernel, {})
+            return replace(fit(wanted, message.world, most, {}), reason="")
         # Its lanes pair up across ranks, so it takes as many of that grid's blocks as have room.
         room = slot_room(message.world) // plan.slot_bytes
         lanes = min(plan.lanes * plan.ctas_per_lane, MAX_LANES, room)
@@ -130,8 +132,7 @@ class Chooser:
         fixed = self._named_kernel(message, arguments)
         if fixed is None:
             kernel = KERNELS.get(self._listed_kernel(message), roomiest)
-            has_room = self.most_blocks.get(kernel.name, MAX_BLOCKS) > kernel.header_blocks
-            if kernel not in able or not kernel.carries(message) or not has_room:
+            if kernel not in able or not kernel.carries(message):
                 kernel = roomiest
             fixed = Override(kernel.name, "kernel")
         kernel = KERNELS[fixed.value]

@@ -47,7 +47,7 @@ def _why_unused(section: str, entry: Entry, earlier: Sequence[Entry]) -> str | N
         return f"{kernel.name} runs none of its collectives with any of its dtypes"
     settings = entry.keys() - set(_CONDITIONS)
     for number, other in enumerate(earlier, 1):
-        if _covers(other, entry):
+        if covers(other, entry):
             settings -= {name for name in other if _serves(name, other[name], calls_made)}
             if not settings:
                 return f"entry {number} comes first wherever it would; put this one above"
@@ -70,7 +70,7 @@ def _serves(setting: str, value: Any, calls: Sequence[Any]) -> bool:
     return all(kernel.runs(*call) for call in calls) and (setting == "use" or kernel.ring_per_lane)
 
 
-def _covers(wide: Entry, narrow: Entry) -> bool:
+def covers(wide: Entry, narrow: Entry) -> bool:
     return (
         all(name not in wide or set(narrow.get(name, [None])) <= set(wide[name]) for name in _LISTS)
         and wide.get("from", 0) <= narrow.get("from", 0)

@@ -18,12 +18,17 @@ class Routes:
     chooser: Chooser  # this machine's
     hosts: Sequence[Sequence[int]]
     per_host: int  # the ranks on this machine
+    table_was_given: bool = False
 
     @property
     def has_stages(self) -> bool:
         """Whether each rank has one counterpart on every other machine, and company on its own."""
         even = all(len(host) == self.per_host for host in self.hosts)
         return len(self.hosts) > 1 and even and self.per_host > 1
+
+    @property
+    def wants_stages(self) -> bool:
+        return self.table_was_given or bool(self.chooser.variables)
 
     def staged_bytes(self, nbytes: int) -> int:
         """The part of an array that splits into aligned shares. NCCL takes the few bytes left."""
@@ -74,7 +79,10 @@ class Routes:
         """All that our kernels may be asked to run for calls of this kind, at any size."""
         parts = [message]
         if len(self.hosts) > 1:
-            parts = self.stages(message) if self.has_stages and op not in ("avg", *BITWISE) else []
+            staged = (
+                (forced or self.wants_stages) and self.has_stages and op not in ("avg", *BITWISE)
+            )
+            parts = self.stages(message) if staged else []
         found = [v for part in parts for v in self.chooser.variants(part, op, forced=forced)]
         if forced or len(self.hosts) > 1 or self.chooser.names_nccl:
             found += variants_after_nccl(message, op)
@@ -87,6 +95,9 @@ class Routes:
             return "the machines hold different numbers of ranks"
         if self.per_host == 1:
             return "each machine holds one rank"
+        # Our stages run one after another, while NCCL overlaps the two kinds of link.
+        if not (arguments or self.wants_stages):
+            return f"{len(self.hosts)} machines, and no table or plan asks for stages"
         if not arguments and not self.staged_bytes(message.nbytes):
             return "too small to share among a machine's ranks"
         return None

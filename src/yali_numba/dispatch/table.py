@@ -37,6 +37,7 @@ class Table:
 
     name: str
     sections: Mapping[str, tuple[Mapping[str, Any], ...]]
+    extends: str = ""  # the shipped table whose entries follow its own, in those sections
 
     def matches(self, section: str, setting: str, message: Message) -> Iterator[Any]:
         """The setting from each entry that has it and whose conditions hold. The first counts."""
@@ -69,6 +70,11 @@ def _applies(entry: Mapping[str, Any], message: Message) -> bool:
 
 def shipped_tables() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def shipped_digest() -> str:
+    files = (_SHIPPED / f"{name}.toml" for name in shipped_tables())
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def load_table(source: str | os.PathLike[str]) -> Table:
@@ -110,11 +116,14 @@ def parse_table(name: str, text: str) -> Table:
         raise ValueError(
             f"it gives {found}, and this version of yali_numba reads format = {FORMAT}"
         )
+    base = document.pop("extends", None)
+    if base is not None:
+        base = load_table(parse_value("extends", base))
     settings = {"kernel": ("use", "fallback")} | {
         name: spec.settings for name, spec in KERNELS.items()
     }
     for section in document.keys() - settings.keys():
-        raise ValueError(f"unknown section {section!r}; use {', '.join(settings)}")
+        raise ValueError(f"unknown section {section!r}; use extends, {', '.join(settings)}")
     sections = {}
     for section, keys in settings.items():
         entries = document.get(section, [])
@@ -124,11 +133,15 @@ def parse_table(name: str, text: str) -> Table:
         for number, written in enumerate(entries, 1):
             parsed.append(_parse_entry(f"{section} entry {number}", keys, written))
         sections[section] = tuple(parsed)
-    if not sections["kernel"]:
-        raise ValueError('it has no kernel entries, like kernel = [{ use = "flash" }]')
+    if not sections["kernel"] and base is None:
+        raise ValueError(
+            'it has no kernel entries, like kernel = [{ use = "flash" }], and no extends = "nvlink"'
+        )
     for doubt in islice(doubts(sections, document), _MOST_WARNINGS):
         logger.warning("tuning table %r: %s", name, doubt)
-    return Table(name, sections)
+    if base:
+        sections = {section: own + base.sections[section] for section, own in sections.items()}
+    return Table(name, sections, base.name if base else "")
 
 
 def _read_toml(text: str) -> dict[str, Any]:
@@ -231,6 +244,7 @@ def _several(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
 _LARGEST_SIZE = 1 << 50
 _CONDITIONS = ("ranks", "collectives", "dtypes", "from", "up_to")
 _PARSERS: dict[str, Callable[[Any], Any]] = {
+    "extends": lambda name: _word(name, *shipped_tables()),
     "ranks": _several(_integer(range(1, MAX_RANKS + 1), _count)),
     "collectives": _several(lambda name: _word(name, *COLLECTIVES)),
     "dtypes": _several(lambda name: as_dtype(str(name), warn=False).name),

@@ -10,11 +10,15 @@ from .table import FORMAT
 _SIZES = ("from", "up_to", "slot_bytes")
 
 
-def format_table(sections: Mapping[str, Sequence[Mapping[str, Any]]], notes: Iterable[str]) -> str:
+def format_table(
+    sections: Mapping[str, Sequence[Mapping[str, Any]]], notes: Iterable[str], extends: str = ""
+) -> str:
     """Each note becomes one line of comment, whatever it holds."""
     printable = ("".join(c if c.isprintable() else " " for c in note) for note in notes)
     lines = [f"# {note}".rstrip() for note in printable]
     lines.append(f"format = {FORMAT}")
+    if extends:
+        lines.append(f"extends = {json.dumps(extends)}")
     for name, entries in sections.items():
         lines += ["", f"{name} = [", *(f"  {_format_entry(entry)}," for entry in entries), "]"]
     return "\n".join(lines) + "\n"

@@ -40,12 +40,14 @@ _MOST_BLOCKS = 256
 class EmulatorRuntime:
     default_table = "emulator"
     synchronous = True
-    why_not_peer = ""
+    links = why_transport = ""
+    checks_links = False
+    fallback_blocks = _MOST_BLOCKS
 
-    def __init__(self, group: Group, transport: str, timeout: float, seed: int) -> None:
+    def __init__(self, group: Group, timeout: float, seed: int) -> None:
         self.devices = (CPU,) * len(group.ranks)
-        self.transport = "host" if transport == "host" else "peer"
-        self.most_blocks = self.lone_blocks = dict.fromkeys(KERNELS, _MOST_BLOCKS)
+        self.transport = "peer"
+        self.most_blocks = self.askable_blocks = dict.fromkeys(KERNELS, _MOST_BLOCKS)
         self.regions = Regions()
         self.board = Board(group, timeout, synchronous=True)
         self.workspaces = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
@@ -58,6 +60,9 @@ class EmulatorRuntime:
         self._lock = threading.Lock()
         self._labels = itertools.count(step=2)
         self._closed = False
+
+    def connect(self, transport: str) -> None:
+        self.transport = "host" if transport == "host" else "peer"
 
     def _allocate_scratch(self, nbytes: int) -> list[int]:
         made = [Pages(nbytes) for _ in self._group.ranks]
@@ -85,8 +90,7 @@ class EmulatorRuntime:
         variant = replace(launch.variant, threads=THREADS)
         arrays = zip(launch.message.spec.arrays, buffers, strict=True)
         call = launch.call(
-            self.most_blocks,
-            THREADS,
+            can_overlap_next_call=int(2 * launch.blocks(THREADS) <= _MOST_BLOCKS),
             label=next(self._labels),
             rank=local_rank,
             workspaces=self.workspaces.address,

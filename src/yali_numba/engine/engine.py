@@ -20,7 +20,8 @@ from ..group.join import Membership
 from ..protocol.dtypes import Dtype, as_dtype
 from ..util.log import logger
 from .calls import Calls
-from .startup import Options, Resources, start
+from .options import Options
+from .startup import Resources, start
 
 _STOPPED = (1,)  # stands in for the board's words once they are gone
 
@@ -94,7 +95,7 @@ class Engine:
     def __init__(self, members: Membership, devices: Sequence[Any], options: Options) -> None:
         _release_orphans()
         self._resources = start(members, devices, options)
-        self._group, self.runtime, routes, self._nccl, _ = self._resources
+        self._group, self.runtime, routes, self._nccl, _, self.why_table = self._resources
         self.calls = Calls(self._group.ranks, self.runtime, routes, self._nccl)
         self._alarm: Sequence[int] = self.runtime.board.words
         self._lock = threading.Lock()

@@ -5,17 +5,15 @@ from typing import Any
 
 from ..tuning import kept
 from .engine import Engine
-from .startup import check_timeout
+from .options import check_timeout
 
 
 class Internals:
     def __init__(self, comm: Any) -> None:
         engine: Engine = comm._engine
         self.runtime, self.calls = engine.runtime, engine.calls
-        self.transport, self.why_not_peer = self.runtime.transport, self.runtime.why_not_peer
-        # The emulator has no links, and times no transport.
-        self.links: str = getattr(self.runtime, "links", "")
-        self.timings: str = getattr(self.runtime, "timings", "")
+        self.transport, self.why_transport = self.runtime.transport, self.runtime.why_transport
+        self.links, self.why_table = self.runtime.links, engine.why_table
         self.table = engine.calls.routes.chooser.table
 
     def set_timeout(self, seconds: float) -> None:

@@ -1,11 +1,10 @@
-"""Setting up: check the options, agree on them with the other ranks, and start a runtime."""
+"""Setting up: agree on the options with the other ranks, and start a runtime."""
 
-import math
-import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from .._version import __version__
 from ..buffers.arrays import CPU
@@ -18,58 +17,11 @@ from ..group.base import Group, agree, barrier, together
 from ..group.join import Membership
 from ..group.lifelines import Lifelines
 from ..nccl.route import NcclRoute
-from ..protocol.layout import MAX_RANKS
-from ..runtime.base import Runtime
-from ..util.log import logger
+from ..runtime.base import Runtime, abandon
+from ..util.log import logger, switched_on
+from .options import Options, check_options, parse_device
 
-TRANSPORTS = ("auto", "peer", "host")
 _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-
-
-class Options(NamedTuple):
-    timeout: float
-    transport: str
-    tuning: str | os.PathLike[str] | None
-    seed: int | None
-
-
-def check_timeout(timeout: Any) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    try:
-        seconds = float(timeout)
-    except OverflowError:
-        raise ValueError("timeout is beyond a float's range; 1e9 seconds is 30 years") from None
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
-    return seconds
-
-
-def parse_device(device: Any) -> int:
-    """A GPU's index, from an integer, "cuda:1" or a torch.device; or CPU."""
-    if isinstance(device, numbers.Integral) and not isinstance(device, bool) and int(device) >= 0:
-        return int(device)
-    kind, _, index = str(device).lower().partition(":")
-    if kind == "cpu":
-        return CPU
-    if kind == "cuda" and index.isdecimal():
-        return int(index)
-    error = ValueError if isinstance(device, str | int) else TypeError
-    raise error(f'{device!r} is not a device; give a GPU\'s index, or "cpu" for the emulator')
-
-
-def check_devices(devices: Any) -> list[Any]:
-    if isinstance(devices, str | bytes) or not hasattr(devices, "__iter__"):
-        raise TypeError(
-            f'devices must list one device per rank, like [0, 1] or ["cpu"] * 2, not {devices!r}'
-        )
-    given = list(devices)
-    parsed = [parse_device(device) for device in given]
-    if not 1 <= len(parsed) <= MAX_RANKS:
-        raise ValueError(f"devices lists {len(parsed)} ranks; a machine holds 1 to {MAX_RANKS}")
-    if CPU in parsed and set(parsed) != {CPU}:
-        raise ValueError('devices mixes GPUs with "cpu"; use one kind for all ranks')
-    return given
 
 
 def default_device(local_rank: int) -> int:
@@ -118,6 +70,7 @@ class Resources(NamedTuple):
     routes: Routes
     nccl: NcclRoute
     lifelines: Lifelines
+    why_table: str
 
     def close(self) -> None:
         with ExitStack() as steps:
@@ -137,62 +90,99 @@ def start(members: Membership, given: Sequence[Any], options: Options) -> Resour
     hosts, group, everyone = members.hosts, members.group, members.everyone
     lifelines = members.lifelines or Lifelines()
 
-    def start_machine() -> tuple[Runtime, Chooser]:
-        try:
+    def start_machine() -> tuple[Runtime, Chooser, Options]:
+        with _telling(group):
             # Local ranks start at 0 in each subgroup, which would crowd the first GPUs.
             global_rank = getattr(members.carrier, "global_rank", None)
             local_rank = group.local_ranks[0] if global_rank is None else global_rank
             devices = [default_device(local_rank) if d is None else parse_device(d) for d in given]
-            runtime, chooser = _start(group, devices, options, undo)
+            checked = check_options(options)
+            runtime, chooser = _start(group, devices, checked, undo)
             if given[0] is None:
                 _warn_of_crowding(group, runtime)
             lifelines.on_loss(runtime.board.lose)
-            return runtime, chooser
-        except BaseException as error:
-            group.fail(error)
-            raise
+            return runtime, chooser, checked
 
     with ExitStack() as undo:
         undo.callback(lifelines.close)
         undo.callback(group.close)
         if everyone is group:
-            runtime, chooser = start_machine()
+            runtime, chooser, options = start_machine()
         else:
-            runtime, chooser = together(everyone, "machines", start_machine)
+            runtime, chooser, options = together(everyone, "machines", start_machine)
             # Each machine may have its own transport, and its own default table.
-            table = chooser.table if _tuning(options) or chooser.names_nccl else None
+            table = chooser.table if options.tuning or chooser.names_nccl else None
             agree(everyone, "routes", _settings(runtime.devices[0], table, chooser.variables))
-        routes = Routes(chooser, hosts, group.world_size)
+        routes = Routes(chooser, hosts, group.world_size, options.tuning is not None)
         nccl = NcclRoute(members, routes, runtime)
-        if len(hosts) > 1 or chooser.names_nccl:
+        undo.callback(abandon, nccl.close, options.timeout)
+        why_table = _why_not_timed(options, chooser, runtime, len(hosts))
+        if why_table is None:
+            with _telling(group):
+                table, why_table = _measured_table(group, runtime, nccl, options)
+                barrier(group, "timed")
+            routes = replace(routes, chooser=replace(chooser, table=table))
+        if len(hosts) > 1 or routes.chooser.names_nccl:
             nccl.connect()
         undo.pop_all()
-    return Resources(group, runtime, routes, nccl, lifelines)
+    if runtime.checks_links and 0 in group.local_ranks:
+        switched_on("YALI_DEBUG")
+        why = f" ({runtime.why_transport})" if runtime.why_transport else ""
+        found = runtime.transport, why, runtime.links, routes.chooser.table.name, why_table
+        logger.info("ranks %s: transport %s%s; links %s; table %s (%s)", group.members, *found)
+    return Resources(group, runtime, routes, nccl, lifelines, why_table)
 
 
-def _tuning(options: Options) -> str | os.PathLike[str] | None:
-    return os.environ.get("YALI_TUNING") or None if options.tuning is None else options.tuning
+@contextmanager
+def _telling(group: Group) -> Iterator[None]:
+    """Any failure here ends the other ranks' set-up too."""
+    try:
+        yield
+    except BaseException as error:
+        group.fail(error)
+        raise
+
+
+def _why_not_timed(options: Options, chooser: Chooser, runtime: Runtime, hosts: int) -> str | None:
+    if options.tuning is not None:
+        return "named by tuning= or YALI_TUNING"
+    if not runtime.checks_links:
+        return "as shipped, since no link joins the ranks"
+    if hosts > 1:
+        return "as shipped, since NCCL takes calls across machines"
+    if chooser.variables:
+        return f"as shipped, since {next(iter(chooser.variables.values())).source} is set"
+    return None
+
+
+def _measured_table(
+    group: Group, runtime: Any, nccl: NcclRoute, options: Options
+) -> tuple[Table, str]:
+    from ..tuning.set_up import SetUp
+
+    set_up = SetUp(group, runtime, nccl, bool(options.exact))
+    return set_up.table(options.transport), set_up.why
 
 
 def _start(
     group: Group, devices: Sequence[int], options: Options, undo: ExitStack
 ) -> tuple[Runtime, Chooser]:
-    timeout = check_timeout(options.timeout)
-    if options.transport not in TRANSPORTS:
-        raise ValueError(f"unknown transport {options.transport!r}; use {', '.join(TRANSPORTS)}")
-    if options.seed is not None and not isinstance(options.seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer, not {options.seed!r}")
-    tuning = _tuning(options)
-    table = None if tuning is None else load_table(tuning)
+    table = None if options.tuning is None else load_table(options.tuning)
     variables = from_environment()
-
     settings = _settings(devices[0], table, variables)
-    agree(group, "settings", {**settings, "transport": options.transport})
+    settings |= {"transport": options.transport, "exact": str(options.exact)}
+    agree(group, "settings", settings)
 
-    runtime = _make_runtime(group, devices, options, timeout)
-    undo.callback(runtime.close)
-    table = table or load_table(runtime.default_table)
-    chooser = Chooser(table, variables, runtime.most_blocks, runtime.lone_blocks)
+    runtime = _make_runtime(group, devices, options)
+    undo.callback(abandon, runtime.close, options.timeout)
+    if runtime.checks_links:
+        from ..tuning.set_up import connect
+
+        connect(group, cast(Any, runtime), options.transport)
+    else:
+        runtime.connect(options.transport)
+    limits = runtime.most_blocks, runtime.askable_blocks, runtime.fallback_blocks
+    chooser = Chooser(table or load_table(runtime.default_table), variables, *limits)
     barrier(group, "ready")
     return runtime, chooser
 
@@ -212,14 +202,12 @@ def _settings(
     }
 
 
-def _make_runtime(
-    group: Group, devices: Sequence[int], options: Options, timeout: float
-) -> Runtime:
+def _make_runtime(group: Group, devices: Sequence[int], options: Options) -> Runtime:
     # Imported here, so that each runtime needs only its own libraries.
     if devices[0] == CPU:
         from ..emulator.runtime import EmulatorRuntime
 
-        return EmulatorRuntime(group, options.transport, timeout, int(options.seed or 0))
+        return EmulatorRuntime(group, options.timeout, int(options.seed or 0))
     with needing_cuda_packages():
         from ..gpu.runtime import GpuRuntime
-    return GpuRuntime(group, devices, options.transport, timeout)
+    return GpuRuntime(group, devices, options.timeout)

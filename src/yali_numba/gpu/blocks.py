@@ -1,5 +1,6 @@
 """How many of a kernel's blocks a GPU holds at once."""
 
+from fractions import Fraction
 from typing import NamedTuple
 
 from ..kernels import KernelSpec
@@ -19,14 +20,19 @@ class Capacity(NamedTuple):
     shared_bytes: int
 
 
-def resident_blocks(capacity: Capacity, kernel: KernelSpec, world: int) -> int:
-    """A lower bound for every variant of the kernel. Loading one checks it against the driver."""
+def block_size(capacity: Capacity, kernel: KernelSpec, world: int) -> Fraction:
+    """The most that a block of any variant takes of any of a multiprocessor's resources."""
     threads = kernel.threads(world)
     # A reduction has the most sources.
     largest = kernel.variant(kernel.collective, REDUCIBLE[0], "sum", world)
-    return capacity.multiprocessors * min(
-        capacity.blocks,
-        capacity.threads // threads,
-        capacity.registers // (threads * kernel.registers(world)),
-        capacity.shared_bytes // (kernel.shared_bytes(largest) + _RESERVED_SHARED_BYTES),
+    return max(
+        Fraction(1, capacity.blocks),
+        Fraction(threads, capacity.threads),
+        Fraction(threads * kernel.registers(world), capacity.registers),
+        Fraction(kernel.shared_bytes(largest) + _RESERVED_SHARED_BYTES, capacity.shared_bytes),
     )
+
+
+def resident_blocks(capacity: Capacity, kernel: KernelSpec, world: int) -> int:
+    """A lower bound for every variant of the kernel. Loading one checks it against the driver."""
+    return capacity.multiprocessors * (1 // block_size(capacity, kernel, world))

@@ -29,10 +29,7 @@ def map_pages(pages: Pages, gpus: Sequence[Gpu], undo: ExitStack) -> list[int]:
 
 
 def zero(gpu: Gpu, address: int, nbytes: int, stream: int) -> None:
-    """Zero memory and wait for that, on a stream of ours: others may hold kernels that wait."""
-    with gpu.current():
-        checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
-        checked(cu.cuStreamSynchronize(stream))
+    gpu.call(cu.cuMemsetD8Async, address, 0, nbytes, stream)
 
 
 def upload(gpu: Gpu, address: int, raw: bytes, stream: int) -> None:

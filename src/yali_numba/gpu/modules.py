@@ -1,50 +1,63 @@
 """Kernels loaded on a GPU. They stay loaded, and serve every Comm of the process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import starmap
 from typing import Any
 
 from ..compile import cache
 from ..errors import YaliError
-from ..kernels import KERNELS
+from ..kernels import spec_of
 from ..protocol.variant import Variant
 from ..util.log import logger
+from ..util.waiting import ends_within
 from .blocks import resident_blocks
 from .device import Gpu
 from .driver import LAUNCH_LOCK, DriverError, beside_any_capture, checked, cu
+from .streams import held_up
 
 _ALL_SHARED = 100  # percent
 
 _loaded: dict[tuple[Gpu, Variant], Any] = {}
 
 
-def load(gpus: Sequence[Gpu], variants: Iterable[Variant]) -> None:
-    """Load on every GPU before anything is launched on any."""
+def load(gpus: Sequence[Gpu], variants: Iterable[Variant], seconds: float | None = None) -> None:
+    """Load on every GPU before anything is launched on any.
+
+    The driver may first wait for the running kernels. `seconds` limits that, and not compiling.
+    """
+
+    def in_time(work: Callable[[], object]) -> None:
+        if seconds is None:
+            work()
+        elif not ends_within(seconds, work):
+            raise held_up(seconds)
+
     pairs = dict.fromkeys((gpu, variant) for variant in variants for gpu in gpus)
-    missing = [pair for pair in pairs if not (pair in _loaded or _load_shipped(*pair))]
-    targets = dict.fromkeys((variant, gpu.arch) for gpu, variant in missing)
-    if targets:
+    if unloaded := [pair for pair in pairs if pair not in _loaded]:
+        in_time(lambda: list(starmap(_load_shipped, unloaded)))
+    missing = [pair for pair in unloaded if pair not in _loaded]
+    if targets := dict.fromkeys((variant, gpu.arch) for gpu, variant in missing):
         cache.fill_in_parallel(targets, cache.usable_processors())
-    cubins = {target: cache.cubin_for(*target) for target in targets}
-    for gpu, variant in missing:
-        _load(gpu, variant, cubins[variant, gpu.arch])
+        cubins = {target: cache.cubin_for(*target) for target in targets}
+        loads = [(gpu, variant, cubins[variant, gpu.arch]) for gpu, variant in missing]
+        in_time(lambda: list(starmap(_load, loads)))
 
 
 def function(gpu: Gpu, variant: Variant) -> Any:
     return _loaded[gpu, variant]
 
 
-def _load_shipped(gpu: Gpu, variant: Variant) -> bool:
+def _load_shipped(gpu: Gpu, variant: Variant) -> None:
     try:
         if cubin := cache.shipped(variant, gpu.arch, checked(cu.cuDriverGetVersion()) // 1000):
             _load(gpu, variant, cubin)
     except DriverError as error:
         logger.info("the shipped %s is refused, so it is compiled here: %s", variant, error)
-    return (gpu, variant) in _loaded
 
 
 def _load(gpu: Gpu, variant: Variant, cubin: bytes) -> None:
-    spec = KERNELS[variant.kernel]
+    spec = spec_of(variant)
     shared_bytes = spec.shared_bytes(variant)
     # A first call may come inside a graph capture.
     with LAUNCH_LOCK, gpu.current(), beside_any_capture(), ExitStack() as undo:

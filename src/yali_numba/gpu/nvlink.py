@@ -1,42 +1,11 @@
-"""A GPU's NVLinks, as NVML reports them."""
+"""A GPU's NVLinks, as NVML reports them. This is for people to read, and decides nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 import pynvml
-
-
-class View(NamedTuple):
-    """What one rank can tell of its own GPU. None stands for what NVML would not say."""
-
-    links: int | None  # that are active
-    on_switch: bool
-    reaches: list[bool | None]  # by rank: whether NVLink can lead to its GPU
-
-
-def look_from(uuid: str, everyone: Sequence[str]) -> View:
-    try:
-        with _nvml():
-            handle = _handle(uuid)
-            links = _active_links(handle)
-            on_switch = any(_ends_at_switch(handle, link) for link in links)
-            reaches = [other == uuid or _reaches(handle, other) for other in everyone]
-            return View(len(links), on_switch, reaches)
-    except pynvml.NVMLError:
-        return View(None, False, [None] * len(everyone))
-
-
-def are_linked(views: Sequence[View], rank: int, peer: int) -> bool | None:
-    """Whether NVLink joins the GPUs of two ranks, or None if nobody can tell."""
-    ours, theirs = views[rank], views[peer]
-    answers = ours.reaches[peer], theirs.reaches[rank]
-    # NVML may say that a pair can use NVLink though every link of one of them is down.
-    if 0 in (ours.links, theirs.links) or False in answers:
-        return False
-    # A container hides the other GPUs even from NVML, but a machine's NVSwitches join them all.
-    return True if True in answers or (ours.on_switch and theirs.on_switch) else None
 
 
 def describe_links(uuid: str) -> str:
@@ -65,22 +34,6 @@ def _nvml() -> Iterator[None]:
 def _handle(uuid: str) -> Any:
     """By UUID, because NVML ignores CUDA_VISIBLE_DEVICES."""
     return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{UUID(uuid)}")
-
-
-def _reaches(handle: Any, uuid: str) -> bool | None:
-    with suppress(pynvml.NVMLError):
-        nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
-        status = pynvml.nvmlDeviceGetP2PStatus(handle, _handle(uuid), nvlink)
-        if status != pynvml.NVML_P2P_STATUS_UNKNOWN:
-            return bool(status == pynvml.NVML_P2P_STATUS_OK)
-    return None
-
-
-def _ends_at_switch(handle: Any, link: int) -> bool:
-    with suppress(pynvml.NVMLError):
-        kind = pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link)
-        return bool(kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH)
-    return False
 
 
 def _active_links(handle: Any) -> list[int]:

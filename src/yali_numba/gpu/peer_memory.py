@@ -51,8 +51,11 @@ def release(gpus: Sequence[Gpu], undo: ExitStack) -> None:
         undo.close()
 
 
-def workspaces(group: Group, gpus: Sequence[Gpu], nbytes: int, undo: ExitStack) -> int:
-    """Collective: `nbytes` on each rank's GPU, mapped in rank order from the returned address."""
+def side_by_side(group: Group, gpus: Sequence[Gpu], nbytes: int, undo: ExitStack) -> int:
+    """Collective: `nbytes` on each rank's GPU, mapped in rank order from the returned address.
+
+    Closing `undo` waits for no kernel, so the caller must.
+    """
 
     def create() -> list[Any]:
         return [_create(gpu, nbytes, not is_local(group), undo) for gpu in gpus]

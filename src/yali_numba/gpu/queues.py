@@ -17,6 +17,8 @@ from .keeper import Keeper
 from .launch import PackedLaunch, Placement
 from .profile import Profiler
 from .streams import (
+    NAP_SECONDS,
+    SPIN_SECONDS,
     CallOrder,
     are_unchanged,
     check_stream,
@@ -29,8 +31,6 @@ from .streams import (
     read_streams,
 )
 
-_SPIN_SECONDS = 0.002
-_NAP_SECONDS = 0.0002
 MARKED_CALLS = 64  # in a row on the same streams, at first
 _GROWTH = 16
 
@@ -133,7 +133,7 @@ class Queues:
     def _launch_in_order(self, packed: PackedLaunch, arrays: Arrays, streams: list[Stream]) -> None:
         handles = [handle for handle, _ in streams]
         with self.in_order(streams) as plain:
-            placement = self._find_placement(handles)
+            placement = self.find_placement(handles)
             profiler = self.profiler if plain else None
             # Plain calls take turns, so they can all have one label.
             with (
@@ -193,7 +193,7 @@ class Queues:
                 back += order.link(handle, [handle], target=green)
         return into_primary, back
 
-    def _find_placement(self, callers: list[int]) -> Placement:
+    def find_placement(self, callers: list[int]) -> Placement:
         """Ranks keep the caller's streams unless those on one GPU would then run in turn.
 
         If so, all of them fork. One left on a shared stream could hold up another thread's copy,
@@ -234,8 +234,8 @@ class Queues:
             waited = time.monotonic() - start
             if gives_up(waited):
                 return
-            if waited > _SPIN_SECONDS:
-                nap(_NAP_SECONDS)
+            if waited > SPIN_SECONDS:
+                nap(NAP_SECONDS)
         self.keeper.release(held)
         if self.profiler is not None:
             with LAUNCH_LOCK:

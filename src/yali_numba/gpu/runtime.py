@@ -1,145 +1,101 @@
 """The runtime behind GPU devices: one code path, whether ranks share a GPU or not."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from ..buffers.arrays import Buffer, describe
+from ..buffers.arrays import Buffer
 from ..buffers.regions import Regions
-from ..errors import YaliError
-from ..group.base import Group, is_local, together
+from ..errors import CommTimeout, YaliError
+from ..group.base import Group, barrier, gather, is_local, together
 from ..group.pages import share_pages
+from ..kernels import LINK_CHECK
 from ..protocol.call import EVERYWHERE, PRIVATE, Call
 from ..protocol.dtypes import Dtype
-from ..protocol.layout import RINGS, STATE_BYTES, WORKSPACE_BYTES
+from ..protocol.layout import EXIT_FLAGS, REGION_SHIFTS, RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
-from ..runtime import registration
-from ..runtime.base import Shifts
+from ..runtime.base import Shifts, abandon
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
-from ..util.log import logger, switched_on
-from . import memory, modules, peer_memory, probe, transport_timing
-from .block_budget import DIVISORS, take_share
+from ..util.log import is_set, logger, switched_on
+from . import memory, modules, peer_memory
+from .block_budget import crowding, half_of_gpus, take_budget
 from .device import open_gpu
 from .driver import LAUNCH_LOCK, OutOfMemory, beside_any_capture, refuse_blocking_launches
 from .launch import PackedLaunch
 from .profile import Profiler
 from .queues import Queues
-from .topology import check_peer_access, enable_peer_access, survey
+from .streams import finish
+from .topology import check_peer_access, enable_peer_access, peer_access_forbidden_by, survey
+from .verify import LinkFault, Links
+
+# PCIe 5 carries no more than this each way, in bytes a second.
+_FASTEST_PCIE = 63e9
+
+
+class Workspaces(NamedTuple):
+    transport: str
+    addresses: list[int]  # from which each rank driven here finds all of them
+    speed: float  # of the slowest rank's writes, in bytes a second; 0 if nothing was checked
+    undo: ExitStack
 
 
 class GpuRuntime:
-    synchronous = False
+    """Each step of set-up that can fail does so on every rank, so all come to the same answer.
 
-    def __init__(
-        self, group: Group, devices: Sequence[int], transport: str, timeout: float
-    ) -> None:
+    Set-up frees nothing that would make the driver wait for the whole GPU, unless it fails.
+    """
+
+    synchronous = False
+    workspaces: Workspaces
+
+    def __init__(self, group: Group, devices: Sequence[int], timeout: float) -> None:
         self.devices = tuple(devices)
         self.gpus = [open_gpu(device) for device in devices]
         self._group = group
         refuse_blocking_launches(len(devices))
         self.topology = survey(group, self.gpus)
-        self.regions = Regions()
-        self.links = self.topology.describe_links(group.members)
-        self.why_not_peer = self.timings = ""
+        forced = any(gather(group, "forced", [is_set("YALI_DEV_FORCE_CHECK")] * len(devices)))
+        self.checks_links = group.world_size > 1 and (forced or not self.topology.one_gpu)
+        self.regions, self.board = Regions(), Board(group, timeout)
+        self.board.other_cause = partial(crowding, self.gpus)
+        self.why_transport, self.link_failed = "", False
+        self.askable_blocks = half_of_gpus(self.topology)
+        if self.checks_links:
+            together(group, "compiled", partial(modules.load, self.gpus, [LINK_CHECK], timeout))
         peer_memory.collect()
-        self.lone_blocks = self.topology.most_blocks(DIVISORS[0])
-        with ExitStack() as share:
-            self.most_blocks = self.topology.most_blocks(take_share(group, self.gpus, share))
-            if transport == "host":
-                self._start("host", timeout)
-            else:
-                self._start_peer_or_host(transport == "peer", timeout)
-            self._share = share.pop_all()
+        self._undo = ExitStack()
+        try:
+            self._budget = take_budget(group, self.gpus, self.topology, self._undo)
+            together(group, "state", self._allocate_own)
+        except BaseException:
+            abandon(self._free, timeout)
+            raise
+        self.most_blocks, self.fallback_blocks, _ = self._budget
         self.scratch = Scratch(self._allocate_scratch)
-        self.default_table = self.topology.default_table(self.transport)
         if switched_on("YALI_PROFILE_KERNELS"):
             self.queues.profiler = Profiler(group.ranks, self.gpus)
 
-    def _start_peer_or_host(self, demanded: bool, timeout: float) -> None:
-        """Each step that can fail does so on every rank, so all come to the same answer."""
-        claimed, compared = False, not (demanded or self.topology.all_nvlink)
-        if not self.topology.one_gpu:  # Failing to compile the probe says nothing of peer access.
-            world = self._group.world_size
-            variants = [probe.probe_launch(world).variant]
-            variants += [transport_timing.timed_launch(world).variant] if compared else []
-            together(self._group, "compiled", lambda: self.load(variants))
-        try:
-            together(
-                self._group, "peer access", lambda: check_peer_access(self.gpus, self.topology)
-            )
-            claimed = True
-            self._start("peer", timeout)
-        except YaliError as error:
-            if self._group.broken or isinstance(error, OutOfMemory):
-                raise
-            if demanded:
-                raise YaliError(f'{error}; use transport="auto" or "host"') from None
-            self.why_not_peer = str(error)
-            self._start("host", timeout)
-            if claimed and 0 in self._group.local_ranks:
-                logger.warning('%s; using the slower transport "host"', self.why_not_peer)
-        else:
-            if compared:
-                self._keep_faster_transport(timeout)
+    @property
+    def transport(self) -> str:
+        return self.workspaces.transport
 
-    def _keep_faster_transport(self, timeout: float) -> None:
-        """Peer access has started, and works. Only one workspace exists at a time."""
-        peer = self._time_and_stop()
-        try:
-            self._start("host", timeout)
-        except YaliError:
-            if self._group.broken:
-                raise
-            host = math.inf
-        else:
-            host = self._time_and_stop()
-        self.timings = transport_timing.describe_times(peer, host)
-        if transport_timing.host_wins(peer, host):
-            self.why_not_peer = self.timings
-        self._start("host" if self.why_not_peer else "peer", timeout)
-
-    def _time_and_stop(self) -> float:
-        """Time this transport, then free it: after a failed call, its board could not be reused."""
-        try:
-            launch = transport_timing.timed_launch(
-                self._group.world_size, min(self.most_blocks.values())
-            )
-            _, streams, call = self._trial(launch)
-            queues = list(zip(self.gpus, streams, strict=True))
-            return transport_timing.time_calls(self._group, self.board, queues, call)
-        finally:
-            self._free(self._undo)
-
-    def _start(self, transport: str, timeout: float) -> None:
-        """Allocate everything, or else nothing."""
-        self.transport, self.board = transport, Board(self._group, timeout)
-        self._undo = ExitStack()
-        try:
-            self._allocate()
-            if transport == "peer" and not self.topology.one_gpu:
-                self._probe()
-        except BaseException:
-            self._free(self._undo)
-            raise
-
-    def _allocate(self) -> None:
-        group, gpus, undo = self._group, self.gpus, self._undo
-        together(group, "state", self._allocate_own)
+    @property
+    def default_table(self) -> str:
         if self.transport == "host":
-            pages = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
-            self._workspaces = together(
-                group, "pinned", lambda: memory.map_pages(pages, gpus, undo)
-            )
-        else:
-            enable_peer_access(gpus)
-            base = peer_memory.workspaces(group, gpus, WORKSPACE_BYTES, undo)
-            self._workspaces = [base] * len(gpus)
-        # A barrier, so that no peer writes a flag before its owner has zeroed it.
-        together(group, "zeroed", self._zero)
+            return "host"
+        if not self.checks_links:
+            return "shared-gpu"
+        return "nvlink" if self.workspaces.speed > _FASTEST_PCIE else "pcie"
+
+    @property
+    def links(self) -> str:
+        if not self.checks_links:
+            return "none: the ranks are on one GPU"
+        speed = f"{self.workspaces.speed / 1e9:.3g} GB/s"
+        return f"verified between every pair of ranks; the slowest rank writes {speed}"
 
     def _allocate_own(self) -> None:
         gpus, undo = self.gpus, self._undo
@@ -147,31 +103,82 @@ class GpuRuntime:
         self._boards = memory.map_pages(self.board.pages, gpus, undo)
         self.states = [memory.allocate(gpu, STATE_BYTES, undo) for gpu in gpus]
 
+    def connect(self, transport: str) -> None:
+        if transport == "auto" and self.checks_links:
+            self.why_transport = peer_access_forbidden_by(self._group)
+        if transport == "host" or self.why_transport:
+            self.use(self.open("host"))
+            return
+        claimed = False
+        try:
+            ask = partial(check_peer_access, self.gpus, self.topology)
+            together(self._group, "peer access", ask)
+            claimed = True
+            self.use(self.open("peer"))
+        except YaliError as error:
+            if self._group.broken or isinstance(error, OutOfMemory | CommTimeout):
+                raise
+            if transport == "peer":
+                advice = 'use transport="auto" or "host"'
+                raise YaliError(f"{error}; {advice}", ranks=error.ranks) from None
+            self.why_transport, self.link_failed = str(error), isinstance(error, LinkFault)
+            self.use(self.open("host"))
+            if claimed and 0 in self._group.local_ranks:
+                advice = "; NCCL needs NCCL_P2P_DISABLE=1 here" * self.link_failed
+                logger.warning('%s; using the slower transport "host"%s', error, advice)
+
+    def open(self, transport: str) -> Workspaces:
+        """Collective: verified workspaces, which last until `discard` or `close`."""
+        undo = self.until_close()
+        try:
+            opened = Workspaces(transport, self._map(transport, undo), 0, undo)
+        except YaliError:
+            self.discard(Workspaces(transport, [], 0, undo))
+            raise
+        if not self.checks_links:
+            return opened
+        orders = self.queues.orders
+        links = Links(self._group, self.board, orders, self._boards, opened.addresses, transport)
+        try:
+            return opened._replace(speed=links.verify())
+        except LinkFault:  # After any other error, a kernel may still be running.
+            self.discard(opened)
+            raise
+
+    def until_close(self) -> ExitStack:
+        """For what set-up releases itself if all goes well, and otherwise leaves to `close`."""
+        return self._undo.enter_context(ExitStack())
+
+    def _map(self, transport: str, undo: ExitStack) -> list[int]:
+        group, gpus = self._group, self.gpus
+        if group.world_size == 1:  # It posts a header to itself, and touches nothing beyond.
+            return [memory.allocate(gpus[0], EXIT_FLAGS, undo)]
+        if transport == "host":
+            pages = share_pages(group, "workspace", group.world_size * WORKSPACE_BYTES)
+            return together(group, "pinned", lambda: memory.map_pages(pages, gpus, undo))
+        enable_peer_access(gpus)
+        return [peer_memory.side_by_side(group, gpus, WORKSPACE_BYTES, undo)] * len(gpus)
+
+    def discard(self, workspaces: Workspaces) -> None:
+        """Host memory stays until `close`, since unpinning it waits for the whole GPU."""
+        if workspaces.transport == "peer":
+            workspaces.undo.close()
+
+    def use(self, workspaces: Workspaces) -> None:
+        """Collective, with no call in flight on any rank. Calls are then numbered from 1 again."""
+        self.workspaces = workspaces
+        barrier(self._group, "idle")
+        # A barrier, so that no peer writes a flag before its owner has zeroed it.
+        together(self._group, "zeroed", self._zero)
+
     def _zero(self) -> None:
+        nbytes = RINGS if self._group.world_size > 1 else EXIT_FLAGS
         for index, order in enumerate(self.queues.orders):
-            memory.zero(order.gpu, self.states[index], STATE_BYTES, order.private)
-            if self.transport == "peer":
-                ours = self._workspaces[index] + self._group.local_ranks[index] * WORKSPACE_BYTES
-                memory.zero(order.gpu, ours, RINGS, order.private)
-
-    def _probe(self) -> None:
-        buffers, streams, call = self._trial(probe.probe_launch(self._group.world_size))
-        arrays = list(zip(self.gpus, buffers, streams, strict=True))
-        probe.probe(self._group, self.board, arrays, call, self.sync)
-        self._free(ExitStack())
-
-    def _trial(self, launch: Launch) -> tuple[list[Buffer], list[int], Callable[[], None]]:
-        """Arrays, streams, and a function that makes this call on them with a short timeout."""
-        launcher = self.prepare(launch, int(probe.PROBE_SECONDS * 1e9))
-        buffers = self._probe_buffers(launch.message.nbytes)
-        streams = [order.private for order in self.queues.orders]
-        return buffers, streams, lambda: launcher((buffers, buffers), streams)
-
-    def _probe_buffers(self, nbytes: int) -> list[Buffer]:
-        """Only `regions` holds these arrays, so that no traceback keeps them from being freed."""
-        made = registration.empty(self._group, self, nbytes // probe.DTYPE.itemsize, probe.DTYPE)
-        arrays = made if len(self.gpus) > 1 else [made]
-        return [replace(describe(array), array=None) for array in arrays]
+            offset = self._group.local_ranks[index] * WORKSPACE_BYTES
+            memory.zero(order.gpu, self.states[index], REGION_SHIFTS, order.private)
+            memory.zero(order.gpu, self.workspaces.addresses[index] + offset, nbytes, order.private)
+        for order in self.queues.orders:
+            finish(order.gpu, order.private, self.board.timeout)
 
     def _allocate_scratch(self, nbytes: int) -> list[int]:
         with LAUNCH_LOCK, beside_any_capture():
@@ -187,7 +194,7 @@ class GpuRuntime:
     def load(self, variants: Iterable[Variant]) -> None:
         modules.load(self.gpus, variants)
 
-    def prepare(self, launch: Launch, timeout_ns: int | None = None) -> Launcher:
+    def prepare(self, launch: Launch) -> Launcher:
         if launch.fallback and self.transport == "host":
             launch = launch.fallback
         region, region_of = self._regions(launch)
@@ -197,13 +204,12 @@ class GpuRuntime:
         def calls_for(one: Launch) -> list[Call]:
             return [
                 one.call(
-                    self.most_blocks,
-                    one.variant.threads,
+                    can_overlap_next_call=int(self._budget.admits_next_early(one)),
                     rank=local_rank,
-                    workspaces=self._workspaces[index],
+                    workspaces=self.workspaces.addresses[index],
                     state=self.states[index],
                     board=self._boards[index],
-                    timeout_ns=timeout_ns or self.board.timeout_ns,
+                    timeout_ns=self.board.timeout_ns,
                     send_region=region,
                     recv_region=region,
                 )
@@ -270,12 +276,12 @@ class GpuRuntime:
             if not isinstance(error, YaliError):
                 raise
         finally:
-            with LAUNCH_LOCK, self._share:
+            with LAUNCH_LOCK:
                 self.queues.close()
-                self._free(self._undo)
+                self._free()
 
-    def _free(self, undo: ExitStack) -> None:
-        """Once the GPUs are idle, unshare every array and release what `undo` holds."""
-        undo.callback(self.regions.close)
-        self.release(undo)
+    def _free(self) -> None:
+        """Once the GPUs are idle, unshare every array and release everything."""
+        self._undo.callback(self.regions.close)
+        self.release(self._undo)
         self.collect()

@@ -1,16 +1,21 @@
 """Streams: reading the caller's, and keeping a rank's calls in order across them."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from ..buffers.arguments import per_rank
 from ..buffers.arrays import LEGACY_STREAM, Buffer, Stream, is_handle
+from ..errors import CommTimeout
+from ..util.waiting import nap
 from .device import Gpu
 from .driver import DriverCall, beside_any_capture, call_all, checked, cu, current_context
 from .green import is_green_on
 from .memory import in_context
 
+SPIN_SECONDS = 0.002
+NAP_SECONDS = 0.0002
 _LEGACY_HANDLES = (0, 1)
 _PER_THREAD_HANDLE = 2
 
@@ -135,6 +140,24 @@ def is_done(event: Any) -> bool:
         return False
     checked(returned, "waiting for the GPU")
     return True
+
+
+def finish(gpu: Gpu, stream: int, seconds: float) -> None:
+    """Wait for a stream of set-up's own. Another library's kernel may keep it from running."""
+    with ExitStack() as undo:
+        event, start = mark_time(gpu, stream, undo), time.monotonic()
+        while not is_done(event):
+            if (waited := time.monotonic() - start) > seconds:
+                raise held_up(seconds)
+            if waited > SPIN_SECONDS:
+                nap(NAP_SECONDS)
+
+
+def held_up(seconds: float) -> CommTimeout:
+    return CommTimeout(
+        f"set-up waited {seconds:g} s for a GPU, on which a kernel may be waiting for something "
+        "else, as a posted receive does; make the Comm before that, or pass a longer timeout"
+    )
 
 
 def capture_of(handle: int) -> int | None:

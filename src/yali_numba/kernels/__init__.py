@@ -8,6 +8,8 @@ from ..collectives import COLLECTIVES, Message
 from ..protocol.dtypes import Dtype
 from ..protocol.variant import Variant
 from .flash_spec import Flash
+from .link_check_spec import LINK_CHECK as LINK_CHECK
+from .link_check_spec import LinkCheck
 from .packet_spec import Packet
 from .push_norm_spec import Push2Norm, PushNorm
 from .push_spec import Push, Push2
@@ -21,6 +23,10 @@ _SPECS = Packet, Flash, Stream, Push, Push2, Staged, PushNorm, Push2Norm, Staged
 KERNELS: dict[str, KernelSpec] = {spec.name: spec() for spec in _SPECS}
 # It also serves a lone rank with no protocol at all, which is how a norm follows NCCL's sum.
 LOCAL_NORM = StagedNorm.name
+
+
+def spec_of(variant: Variant) -> KernelSpec:
+    return LinkCheck() if variant.kernel == LINK_CHECK.kernel else KERNELS[variant.kernel]
 
 
 def variants_for(message: Message, op: str | None) -> list[Variant]:
@@ -51,7 +57,7 @@ def device_code(variant: Variant, load: Callable[[str], Any]) -> tuple[Any, Vari
 
     `load` imports a module of device code, for the compiler or for the emulator.
     """
-    spec, other = KERNELS[variant.kernel], KERNELS.get(variant.fallback or "")
+    spec, other = spec_of(variant), KERNELS.get(variant.fallback or "")
     if variant.norm:
         variant = replace(variant, norm=load(variant.norm), quantiser=load(variant.quantiser))
     fallback = getattr(load(other.module), other.body) if other else None

@@ -109,6 +109,8 @@ def peek(
     address = mailbox(variant, call, number, sender, call.rank) + offset
     if variant.rooted and sender != call.root:
         return 0, 0, 0
+    if variant.world == 1:  # A lone rank has no mailboxes.
+        return ours[0], ours[1], 0
     # Our own mailbox is read too, since a branch would keep the loads from flying together.
     low, low_missing = get_word(address, tag)
     high, high_missing = get_word(address + variant.packet_capacity, tag)

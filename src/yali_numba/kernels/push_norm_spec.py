@@ -31,7 +31,7 @@ class Norm(KernelSpec):
 
 class PushNorm(Norm):
     name, call_type = "push_norm", NormCall
-    header_blocks, optional = 1, True
+    header_blocks = 1
     one_shot = True
     trace_bytes = 256
     steps: ClassVar = Norm.steps | {

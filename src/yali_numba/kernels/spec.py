@@ -30,7 +30,6 @@ class KernelSpec:
     call_type: type[Call] = Call
     settings: tuple[str, ...] = ("lanes", "ctas_per_lane")  # of its plans and table entries
     header_blocks = 0  # launched beyond those of the plan, only to swap headers
-    optional = False  # whether a Comm with no room for its grid is made, and passes over it
     ring_per_lane = False  # otherwise it uses as many rings as there is room for
     direct = False  # whether it works in peers' arrays, and so needs a fallback for private ones
     # If it can be a fallback: its device function `(variant, call, number) -> ok`, which does a

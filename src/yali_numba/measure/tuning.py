@@ -13,23 +13,19 @@ from ..kernels import KERNELS, KernelSpec, kernels_for
 from ..protocol.dtypes import REDUCIBLE, as_dtype, reduced_as
 from ..protocol.layout import MAX_RANKS
 from ..tuning.timing import Method
-from ..tuning.tuner import Tuning, rivals_of
+from ..tuning.tuner import DTYPE, ROW_BYTES, Entry, Tuning, rivals_of
 from ..util.sizes import GiB, KiB, MiB, format_size
 from .testbed import Testbed
 from .trial import Case, Trial
 
-DTYPE = as_dtype("float32")
 # One plan serves every alignment, and misaligned arrays need more blocks to keep memory busy. So a
 # large plan is also charged for the slowest such call, divided by what that may cost.
 MISALIGNED_FROM, MISALIGNED_DTYPE, MISALIGNED_ALLOWANCE = 16 * MiB, as_dtype("float16"), 1.4
-ROW_BYTES = 8 * KiB  # of a norm: as 4096 bfloat16 have
 REPLAYS = 3
 _REPLAY_MICROSECONDS = 400
 _LADDER = (*(KiB << shift for shift in range(0, 17, 2)), 128 * MiB, GiB)
 # The default for the largest message, summed over the ranks on one device.
 _MOST_BYTES = {"peer": 2 * GiB, "host": 256 * MiB, "emulated": 32 * KiB}
-
-Entry = dict[str, Any]
 
 
 def sizes_to_tune(testbed: Testbed, largest: int | None) -> list[int]:

@@ -11,11 +11,13 @@ from ..buffers.arrays import Buffer
 from ..collectives.base import NcclCall
 from ..errors import CommClosed, CommTimeout, YaliError
 from ..gpu.device import Gpu
-from ..gpu.driver import LAUNCH_LOCK
+from ..gpu.driver import LAUNCH_LOCK, call_all
 from ..gpu.runtime import GpuRuntime
 from ..gpu.streams import read_streams
 from ..group.base import Group, gather, together
 from ..protocol.dtypes import reduced_as
+from ..util.log import is_set
+from ..util.waiting import in_thread
 from .library import Team, TeamCall
 
 _DTYPES = {
@@ -23,6 +25,7 @@ _DTYPES = {
     "float64": "Float64", "int32": "Int32", "int64": "Int64",
     "int8": "Int8", "uint8": "Uint8", "uint32": "Uint32", "uint64": "Uint64",
 }  # fmt: skip
+_SHARING = "NCCL_MULTI_RANK_GPU_ENABLE"
 _WATCH_SECONDS = 0.1
 # NCCL does not let go of a communicator while a CUDA graph that uses it lives.
 _RELEASE_SECONDS = 5.0
@@ -41,23 +44,20 @@ def _import_bindings() -> Any:
     return nccl
 
 
-def _in_thread(gpu: Gpu, work: Callable[[], Any]) -> Future[Any]:
-    """For calls into NCCL that wait for other ranks with no deadline of their own."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            with gpu.current():
-                result = work()
-            future.set_result(result)
-        except Exception as error:
-            future.set_exception(error)
-
+def version() -> int:
+    """0 if NCCL does not load."""
     try:
-        threading.Thread(target=run, name="yali-nccl", daemon=True).start()
-    except RuntimeError as error:  # Python 3.12 starts no thread once it is exiting.
-        future.set_exception(error)
-    return future
+        return int(_import_bindings().get_version())
+    except YaliError:
+        return 0
+
+
+def _in_thread(gpu: Gpu, work: Callable[[], Any]) -> Future[Any]:
+    def on_gpu() -> Any:
+        with gpu.current():
+            return work()
+
+    return in_thread(on_gpu)
 
 
 class Nccl:
@@ -84,10 +84,10 @@ class Nccl:
     def _make_ids(self, teams: Sequence[Team]) -> dict[str, str]:
         """A team's first rank names its meeting place."""
         gpus = self._runtime.gpus
-        if len(set(gpus)) < len(gpus):
+        if len(set(gpus)) < len(gpus) and not is_set(_SHARING):
             raise ValueError(
-                "NCCL refuses ranks that share a GPU in one process; give each rank its own GPU, "
-                "or keep nccl out of the plan, the tuning table and YALI_KERNEL_MODE"
+                f"NCCL refuses ranks that share a GPU; set {_SHARING}=1, which needs NCCL 2.30, or "
+                "keep nccl out of the plan, the tuning table and YALI_KERNEL_MODE"
             )
         self._nccl: Any = _import_bindings()
         with gpus[0].current():
@@ -108,7 +108,8 @@ class Nccl:
         for error in filter(None, (future.exception() for future in done)):
             raise YaliError(
                 f"NCCL could not connect the ranks ({error}); NCCL_DEBUG=WARN shows why. "
-                "Processes that share a GPU each need their own NCCL_HOSTID"
+                f"Ranks that share a GPU need {_SHARING}=1 and NCCL 2.30, or a process and an "
+                "NCCL_HOSTID each"
             ) from error
         if late:
             raise CommTimeout(
@@ -127,11 +128,15 @@ class Nccl:
             if self._ended.is_set():
                 raise CommClosed
             with queues.in_order(streams):
+                placement = queues.find_placement(handles)
+                call_all(placement.forks)
                 try:
-                    self._enqueue_all(call, sends, recvs, handles)
+                    self._enqueue_all(call, sends, recvs, placement.launch_on)
                 except self._nccl.NCCLError as error:
                     cause = f"NCCL refused a call ({error}); NCCL_DEBUG=WARN shows why"
                     self._fail(YaliError(cause))
+                finally:
+                    call_all(placement.joins)
 
     def _enqueue_all(
         self,

@@ -19,7 +19,7 @@ class Call:
     signature_low: int  # all that ranks must agree on, in two words
     signature_high: int
     root: int
-    can_overlap_next_call: int  # whether two grids like this one fit in the Comm's half of the GPU
+    can_overlap_next_call: int  # whether the next launch may start before this one is done
     label: int  # even, and differs between any two launches of a rank that could run at once
     rank: int  # among the ranks of this machine
     workspaces: int  # all ranks' workspaces lie side by side from this address

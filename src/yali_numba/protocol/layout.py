@@ -89,12 +89,20 @@ ABORTED = LINE  # [rank]
 LEFT = 2 * LINE  # [rank]: it has finished its calls, and will make no more
 OVERLAPPED = 3 * LINE  # [rank]: two of its launches ran at once
 REPORTS = 4 * LINE  # [rank][peer]: what the rank has to say of that peer
-REPORT_BYTES = 8 * WORD
+REPORT_BYTES = 16 * WORD
 WAITED = 0
 DISAGREED = WORD
 OUR_SIGNATURE = 2 * WORD
 THEIR_SIGNATURE = 4 * WORD
+FLAG_LATE = 6 * WORD  # This and the next two are for set-up's check of the links.
+MISWRITTEN = 7 * WORD
+MISREAD = 8 * WORD
 BOARD_BYTES = 64 * KiB
+
+
+def report_offset(rank: int, peer: int) -> int:
+    return REPORTS + (rank * MAX_RANKS + peer) * REPORT_BYTES
+
 
 # A block's shared memory.
 

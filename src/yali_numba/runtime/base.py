@@ -1,6 +1,6 @@
 """What a Comm needs from the GPU runtime or the emulator."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -9,9 +9,12 @@ from ..buffers.regions import Regions
 from ..group.base import Group, gather
 from ..protocol.dtypes import Dtype
 from ..protocol.variant import Variant
+from ..util.waiting import ends_within
 from .board import Board
 from .launch import Launch, Launcher
 from .scratch import Scratch
+
+_RELEASE_SECONDS = 5.0
 
 # What each rank adds to our address of an array to get its own. None if peers cannot address it.
 Shifts = list[int] | None
@@ -24,17 +27,35 @@ def learn_shifts(group: Group, addresses: Sequence[int]) -> list[int]:
     return [theirs[local_rank] - addresses[local_rank] for theirs in everyone]
 
 
+def abandon(release: Callable[[], None], timeout: float) -> None:
+    """After a failed set-up. Releasing waits for the whole GPU, and must not delay the error."""
+    ends_within(min(timeout, _RELEASE_SECONDS), release)
+
+
 class Runtime(Protocol):
     board: Board
     devices: tuple[int, ...]  # of the ranks driven here: a GPU's index, or CPU
     regions: Regions
-    transport: str
-    why_not_peer: str  # what made "auto" choose host, or nothing
+    why_transport: str  # what made "auto" choose it, or nothing
+    checks_links: bool  # whether set-up verifies and times them
     synchronous: bool  # whether a call is over when its launcher returns
-    default_table: str
     most_blocks: dict[str, int]  # per rank, by kernel; the same on every rank
-    lone_blocks: dict[str, int]  # what those would be with no other Comm on the GPUs
+    askable_blocks: dict[str, int]  # An override up to here is cut to those, and not refused.
+    fallback_blocks: int  # a further limit on a kernel that runs as a fallback
     scratch: Scratch
+
+    @property
+    def transport(self) -> str: ...
+
+    @property
+    def default_table(self) -> str: ...
+
+    @property
+    def links(self) -> str:
+        """What set-up found of them."""
+
+    def connect(self, transport: str) -> None:
+        """Collective, before any call: make the workspaces of "peer", "host" or "auto"."""
 
     def locate(self, buffer: Buffer) -> int:
         """The device of an array whose framework does not say."""

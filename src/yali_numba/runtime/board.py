@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product, starmap
 
 from ..dispatch.plan import Plan
@@ -24,6 +24,7 @@ class Board:
         self.pages = share_pages(group, "board", layout.BOARD_BYTES)
         self.words = self.pages.view.cast("q")
         self.timeout = timeout
+        self.other_cause: Callable[[], str] = str  # what else a timeout may be due to
         self._members, self._local_ranks = group.members, group.local_ranks
         self._reports_may_be_late = not (synchronous and is_local(group))
         self._cause: YaliError | None = None  # of a failure that only this host knows of
@@ -130,7 +131,7 @@ class Board:
         return CommTimeout(
             f"{name_ranks(culprits)} kept {name_ranks(waiting)} waiting for more than "
             f"{self.timeout:g} s; check that every rank is alive and makes the same calls, "
-            "or pass a longer timeout",
+            f"or pass a longer timeout{self.other_cause()}",
             ranks=culprits,
         )
 
@@ -141,8 +142,7 @@ class Board:
         ]
 
     def _report(self, rank: int, peer: int, field: int) -> int:
-        index = self._members.index(rank) * layout.MAX_RANKS + self._members.index(peer)
-        report = layout.REPORTS + index * layout.REPORT_BYTES
+        report = layout.report_offset(self._members.index(rank), self._members.index(peer))
         return self.words[(report + field) // layout.WORD]
 
     def _mismatch(self, rank: int, peer: int) -> RankMismatch:

@@ -1,6 +1,6 @@
 """A planned call, and the arguments that its kernel gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..buffers.arrays import Arrays
@@ -59,7 +59,7 @@ class Launch(NamedTuple):
             busy = max(busy, fallback.blocks(threads))
         return busy + self.kernel.header_blocks
 
-    def call(self, most_blocks: Mapping[str, int], threads: int, **of_rank: int) -> Call:
+    def call(self, **of_rank: int) -> Call:
         """One rank's arguments. Arrays that `of_rank` leaves out are private, and at address 0."""
         message, signed = self.message, self.signed_as or self.plan
         settings = {name: getattr(signed, name) for name in KERNELS[signed.kernel].settings}
@@ -74,7 +74,6 @@ class Launch(NamedTuple):
             signature_low=low,
             signature_high=high,
             root=self.root,
-            can_overlap_next_call=int(2 * self.blocks(threads) <= most_blocks[self.plan.kernel]),
             **own | {"send_region": PRIVATE, "recv_region": PRIVATE, "label": 0} | of_rank,
         )
 

@@ -24,7 +24,7 @@ def empty(group: Group, runtime: Runtime, shape: Any, dtype: Any) -> Any:
     with ExitStack() as undo:
         arrays, shifts = runtime.allocate(lengths, kind, undo)
         if math.prod(lengths):
-            _share(runtime, group, row, [describe(array) for array in arrays], shifts, undo)
+            share(runtime, group, row, [describe(array) for array in arrays], shifts, undo)
     return arrays if len(arrays) > 1 else arrays[0]
 
 
@@ -44,7 +44,7 @@ def register(group: Group, runtime: Runtime, given: Any) -> None:
                 buffer.array = buffer.array, buffer.array.detach()
         row = runtime.regions.free_row()
         with ExitStack() as undo:
-            _share(runtime, group, row, buffers, runtime.expose(buffers, undo), undo)
+            share(runtime, group, row, buffers, runtime.expose(buffers, undo), undo)
 
 
 def unregister(group: Group, runtime: Runtime, given: Any) -> None:
@@ -81,7 +81,7 @@ def unregister(group: Group, runtime: Runtime, given: Any) -> None:
         runtime.collect()
 
 
-def _share(
+def share(
     runtime: Runtime, group: Group, row: int, buffers: list[Buffer], shifts: Shifts, undo: ExitStack
 ) -> None:
     code = PRIVATE if shifts is None else EVERYWHERE if is_local(group) else row

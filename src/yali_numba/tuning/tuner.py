@@ -1,4 +1,4 @@
-"""The search behind `yali tune`, for one world size.
+"""The search behind `yali tune` and set-up's timing, for one world size.
 
 Every kernel is first timed at every size with the plan in use today. Then each climbs: it tries
 more and fewer blocks, other slot sizes, the largest grid, and what won at the sizes beside it.
@@ -10,16 +10,23 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..dispatch.plan import Plan
 from ..kernels import KERNELS
+from ..protocol.dtypes import as_dtype
 from ..protocol.layout import MAX_BLOCKS, MAX_LANES, SLOT_UNIT
+from ..util.sizes import KiB
 
+DTYPE = as_dtype("float32")  # of the calls that are timed
+ROW_BYTES = 8 * KiB  # of a norm: as 4096 bfloat16 have
 MARGIN = 0.02
 # A kernel this much slower than the best will not be chosen, so it is tuned last.
 _CONTENDER = 1.5
-_COARSE, _FINE = (2, 1 / 2, 1 / 4), (3 / 2, 3 / 4)
+_DECISIVE = 1.3  # Noise does not make a rival this much faster, so it need not win twice.
+_COARSE, _FINE = (4, 2, 1 / 2, 1 / 4), (3 / 2, 3 / 4)
+
+Entry = dict[str, Any]  # of a table
 
 
 class Timer(Protocol):
@@ -29,7 +36,7 @@ class Timer(Protocol):
         """As `Comm.plan`: raises ValueError for what cannot fit."""
 
     def time(self, nbytes: int, plan: Plan) -> float:
-        """Microseconds per call. Raises if the plan's results are wrong."""
+        """Microseconds per call."""
 
     def out_of_time(self) -> bool: ...
 
@@ -92,6 +99,8 @@ class Tuner:
         for nbytes in sizes:
             self._survey(nbytes)
         stages: dict[str, Callable[[], bool]] = {
+            # A kernel may look slow only for want of blocks.
+            "the largest grid of every kernel": self._try_largest_grids,
             "grids and slots of the fastest kernels": lambda: self._climb(_COARSE, everyone=False),
             "sizes at which the kernel changes": self._find_switches,
             "grids and slots of every kernel": lambda: self._climb(_COARSE, everyone=True),
@@ -131,6 +140,15 @@ class Tuner:
             if like is not None and kernel in self._cells[like]:
                 plan = self._cells[like][kernel].best.plan
             cells[kernel] = _Cell(nbytes, Timed(plan, self._timer.time(nbytes, plan)), {plan})
+
+    def _try_largest_grids(self) -> bool:
+        for cell in reversed(list(self._worth_tuning(everyone=True))):  # Large calls need it most.
+            largest = self._caps[cell.best.plan.kernel], cell.best.plan.slot_bytes
+            for rival in self._plans(cell, [largest]):
+                if self._timer.out_of_time():
+                    return False
+                self._challenge(cell, rival)
+        return True
 
     def _find_switches(self) -> bool:
         for among in *dict.fromkeys(tuple(rivals_of(name)) for name in KERNELS), _fallbacks():
@@ -182,8 +200,13 @@ class Tuner:
         for beside in (peer.best.plan for peer in peers[max(0, index - 1) : index + 2]):
             slot_there = beside.slot_bytes if tunes_slots else slot
             shapes.append((beside.lanes * beside.ctas_per_lane, slot_there))
+        return self._plans(cell, shapes)
+
+    def _plans(self, cell: _Cell, shapes: Sequence[tuple[int, int]]) -> Iterator[Plan]:
+        """For those counts of blocks and sizes of slot that fit, and differ from the best's."""
+        best, kernel = cell.best.plan, cell.best.plan.kernel
         for count, slot_bytes in shapes:
-            if (count, slot_bytes) != (blocks, slot):
+            if (count, slot_bytes) != (best.lanes * best.ctas_per_lane, best.slot_bytes):
                 slots = {"slot_bytes": slot_bytes} if slot_bytes else {}
                 with suppress(ValueError):
                     rival = self._timer.plan(cell.nbytes, kernel, **grid(kernel, count), **slots)
@@ -194,6 +217,9 @@ class Tuner:
         first = self._timer.time(cell.nbytes, rival)
         if first >= cell.best.microseconds * (1 - MARGIN):
             return False
+        if first * _DECISIVE < cell.best.microseconds:
+            cell.best = Timed(rival, first)
+            return True
         holder = min(cell.best.microseconds, self._timer.time(cell.nbytes, cell.best.plan))
         second = self._timer.time(cell.nbytes, rival)
         wins = max(first, second) < holder * (1 - MARGIN)

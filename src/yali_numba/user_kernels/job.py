@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.startup import check_timeout
+from ..engine.options import check_timeout
 from ..protocol.layout import MAX_RANKS
 
 _MOST_THREADS = 1024

@@ -92,7 +92,9 @@ class _Arrays:
             self._offsets[key] = nbytes
             nbytes += round_up(array[0].nbytes, LINE)
         self._stride = round_up(max(1, nbytes), peer_memory.GRANULE)
-        self._base = peer_memory.workspaces(LocalGroup(range(job.ranks)), gpus, self._stride, undo)
+        self._base = peer_memory.side_by_side(
+            LocalGroup(range(job.ranks)), gpus, self._stride, undo
+        )
 
     def parameters(self, rank: int) -> Iterator[Any]:
         yield np.int64(rank)

@@ -4,11 +4,16 @@ import logging
 import os
 
 logger = logging.getLogger("yali_numba")
+OFF = ("0", "false", "no", "off")
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", *OFF)
 
 
 def switched_on(variable: str) -> bool:
     """Whether a variable asks for output. If so, see that the output gets somewhere."""
-    if os.environ.get(variable, "").strip().lower() in ("", "0", "false", "no", "off"):
+    if not is_set(variable):
         return False
     if not logger.isEnabledFor(logging.INFO):
         logger.setLevel(logging.INFO)

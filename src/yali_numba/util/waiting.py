@@ -5,10 +5,14 @@ finish before it makes the call that we wait for.
 """
 
 import sys
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
 _RARE_TAG = 32_749
+_NAP_SECONDS = 0.002
 
 
 def let_mpi_progress() -> None:
@@ -24,3 +28,31 @@ def let_mpi_progress() -> None:
 def nap(seconds: float) -> None:
     let_mpi_progress()
     time.sleep(seconds)
+
+
+def in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """For a call into the driver or a library that waits with no deadline of its own."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="yali-waiting", daemon=True).start()
+    except RuntimeError as error:  # Python 3.12 starts no thread once it is exiting.
+        future.set_exception(error)
+    return future
+
+
+def ends_within(seconds: float, work: Callable[[], Any]) -> bool:
+    """If it does not, it goes on by itself."""
+    future, deadline = in_thread(work), time.monotonic() + seconds
+    while not wait([future], _NAP_SECONDS).done:
+        let_mpi_progress()
+        if time.monotonic() > deadline:
+            return False
+    future.result()
+    return True

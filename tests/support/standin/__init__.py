@@ -8,8 +8,14 @@ emulator. What CUDA forbids or leaves undefined is a `Violation`, and leaks fail
 """
 
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import pytest
+
+from yali_numba.compile import cache
+from yali_numba.tuning import kept
 
 from .hardware import Hardware, Violation
 from .nvml import Nvml
@@ -27,8 +33,11 @@ def stand_in(gpus, *, links=None, **faults):
 
     peer_memory.collect()
     driver = Driver(Hardware(gpus, **faults))
-    nvml = Nvml(gpus, driver.hardware.visible, **(links or {}))
-    with pytest.MonkeyPatch.context() as patch:
+    nvml = Nvml(gpus, **(links or {}))
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
+        driver.kept = Path(folder)  # What set-up keeps of these GPUs goes with them.
+        own = SimpleNamespace(directory=lambda: driver.kept, source_digest=cache.source_digest)
+        patch.setattr(kept, "cache", own)
         driver.install(patch)
         nvml.install(patch)
         try:

@@ -16,9 +16,10 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from yali_numba.compile import cache
-from yali_numba.gpu import device, modules, peer_memory
+from yali_numba.gpu import device, modules, peer_memory, verify
 from yali_numba.group.pages import create_memfd
-from yali_numba.kernels import KERNELS
+from yali_numba.kernels import spec_of
+from yali_numba.tuning.set_up import SetUp
 
 from .hardware import Kernel, Mapping
 
@@ -26,15 +27,11 @@ _GRANULE = 2 << 20
 _CONTEXTS = 0xC0000  # plus the GPU
 _GREEN = 0x100  # added to a context for each multiprocessor of a green one
 _IPC_HANDLE = struct.Struct("4q32x")  # process, descriptor, size, GPU
-_ATTRIBUTES = {
-    "COMPUTE_CAPABILITY_MAJOR": 9,
-    "COMPUTE_CAPABILITY_MINOR": 0,
-    "MULTIPROCESSOR_COUNT": 8,
-    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
-    "MAX_BLOCKS_PER_MULTIPROCESSOR": 32,
-    "MAX_REGISTERS_PER_MULTIPROCESSOR": 65536,
-    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 233472,
-}
+_CARD_ATTRIBUTES = (
+    *("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"),
+    *(f"MAX_{what}_PER_MULTIPROCESSOR" for what in ("THREADS", "BLOCKS", "SHARED_MEMORY")),
+)
+_ATTRIBUTES = {"MAX_REGISTERS_PER_MULTIPROCESSOR": 65536}  # of every card
 
 
 class Refused(Exception):
@@ -91,6 +88,15 @@ class Driver:
         patch.setattr(cache, "fill_in_parallel", lambda targets, processors: None)
         patch.setattr(cache, "cubin_for", lambda variant, arch: pickle.dumps(variant))
         patch.setattr(device, "_opened", {})
+        # The emulator would take minutes over every page.
+        patch.setattr(verify, "STEP", 16 << 20)
+        patch.setattr(verify, "BLOCKS", 1)
+        patch.setattr(verify, "FLAG_SECONDS", 0.3)
+        self._install_set_up(patch)
+
+    def _install_set_up(self, patch):
+        """There are no graphs here, so nothing is timed."""
+        patch.setattr(SetUp, "table", lambda set_up, transport: set_up._shipped().table)
 
     def _call(self, name, *arguments):
         self.calls[name] += 1
@@ -205,7 +211,8 @@ class Driver:
     def cuDeviceGetAttribute(self, which, handle):
         name = which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")
         halved = name == "MULTIPROCESSOR_COUNT" and self._place(handle) in self.hardware.small
-        return _ATTRIBUTES[name] >> halved
+        attributes = dict(zip(_CARD_ATTRIBUTES, self.hardware.card, strict=True)) | _ATTRIBUTES
+        return attributes[name] >> halved
 
     def cuDeviceCanAccessPeer(self, handle, other):
         gpu, peer = self._place(handle), self._place(other)
@@ -315,6 +322,9 @@ class Driver:
                 raise Refused("NOT_READY")
         self._wait(event)
 
+    def cuEventElapsedTime(self, start, end):
+        return 0.2  # milliseconds: as NVLink takes to fill a workspace
+
     # Modules and launches.
 
     def cuModuleLoadData(self, cubin):
@@ -339,14 +349,14 @@ class Driver:
         return min(32, 2048 // threads)
 
     def read_words(self, function, parameters):
-        call_type = KERNELS[self._get(function, "function").content.kernel].call_type
+        call_type = spec_of(self._get(function, "function").content).call_type
         pointers = (ctypes.c_void_p * len(fields(call_type))).from_address(parameters)
         return [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         variant = self._get(function, "function").content
         stream = self._get(config.hStream, "stream")
-        call = KERNELS[variant.kernel].call_type(*self.read_words(function, parameters))
+        call = spec_of(variant).call_type(*self.read_words(function, parameters))
         after = stream.content.intersection(self.hardware.pending)
         self.hardware.pending.append(Kernel(self._gpu(), variant, config.gridDimX, call, after))
         stream.content = frozenset(self.hardware.pending[-1:])

@@ -12,13 +12,23 @@ from yali_numba.emulator import memory, primitives
 from yali_numba.emulator.loader import Kernels
 from yali_numba.emulator.runtime import THREADS
 from yali_numba.emulator.scheduler import Grid, Scheduler
-from yali_numba.kernels import KERNELS
+from yali_numba.kernels import spec_of
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FIXED = 0x10
+WINDOW = 8 << 20
+# Compute capability; multiprocessors; and the threads, blocks and shared memory that each holds.
+CARDS = {
+    "small": (9, 0, 8, 2048, 32, 233472),
+    "T4": (7, 5, 40, 1024, 16, 65536),
+    "L4": (8, 9, 58, 1536, 24, 102400),
+    "RTX 4090": (8, 9, 128, 1536, 24, 102400),
+    "H100": (9, 0, 132, 2048, 32, 233472),
+    "RTX PRO 6000": (12, 0, 188, 1536, 24, 102400),
+}
 
 
 class Violation(AssertionError):
@@ -47,13 +57,22 @@ class Kernel:
 class Hardware:
     """GPUs go by their place in the machine here, whatever index a process knows them by."""
 
-    def __init__(self, gpus, *, visible=None, unlinked=(), lossy=(), small=(), alone=True):
-        """`visible` is CUDA_VISIBLE_DEVICES. `unlinked` pairs have no peer access, and `lossy` ones
-        claim it but lose the first's writes to the second. `small` GPUs have half the SMs.
+    def __init__(self, gpus, *, card="small", visible=None, small=(), alone=True, **faults):
+        """`visible` is CUDA_VISIBLE_DEVICES, and `small` GPUs have half the SMs.
+
+        Each fault lists pairs of a GPU and the owner of the memory, which is None for the host.
         """
-        self.visible = list(range(gpus) if visible is None else visible)
-        self.unlinked = {frozenset(pair) for pair in unlinked}
-        self.lossy, self.small = {tuple(pair) for pair in lossy}, set(small)
+        self.card = CARDS[card]
+        self.visible, self.small = list(range(gpus) if visible is None else visible), set(small)
+        self.unlinked = {frozenset(pair) for pair in faults.pop("unlinked", ())}  # no peer access
+        self.lossy = set(faults.pop("lossy", ()))  # No write arrives.
+        self.windowed = set(faults.pop("windowed", ()))  # None does beyond WINDOW of a mapping.
+        self.corrupting = set(faults.pop("corrupting", ()))  # A bit is stuck there.
+        self.delayed = set(faults.pop("delayed", ()))  # Vectors arrive only as the kernels end.
+        self.unreadable = set(faults.pop("unreadable", ()))  # Reads give all ones.
+        assert not faults, faults
+        self.late = set()  # GPUs whose kernels start only when the others' have ended
+        self.on_their_way = []
         self.peer_access = set()  # the pairs for which it has been enabled
         self.mappings, self.pending, self.violations = {}, [], []
         self.foreign_reads = 0  # of other GPUs' memory; only direct flash makes any
@@ -115,31 +134,59 @@ class Hardware:
         gpu = getcurrent().gpu
         owner = self.reach(gpu, address).gpu
         self.foreign_reads += not writes and owner not in (gpu, None)
-        return (gpu, owner) not in self.lossy
+        if not writes:
+            return (gpu, owner) not in self.unreadable
+        return (gpu, owner) not in self.lossy and not self.is_hit(self.windowed, address)
+
+    def is_hit(self, fault, address, beyond=WINDOW):
+        if not fault:
+            return False
+        mapping = self.find(address)
+        return (getcurrent().gpu, mapping.gpu) in fault and address - mapping.start >= beyond
 
     def install(self, patch):
         patch.setattr(primitives, "WORDS", _Guarded(self, memory.WORDS))
         patch.setattr(primitives, "BYTES", _Guarded(self, memory.BYTES))
-        self._kernels = Kernels(primitives.Primitives(self._scheduler))
+        self._kernels = Kernels(_Primitives(self._scheduler, self))
 
     def run(self):
         """Kernels run only once the host waits, and together unless streams and events forbid."""
         while self.pending:
             running = [k for k in self.pending if k.after.isdisjoint(self.pending)]
+            running = [k for k in running if k.gpu not in self.late] or running
             self.pending = [k for k in self.pending if k not in running]
-            states = {kernel.call.state for kernel in running}
+            states = {getattr(kernel.call, "state", kernel) for kernel in running}
             self.require(len(states) == len(running), "two calls of a rank ran at once")
             for index, kernel in enumerate(running):
                 variant, call = replace(kernel.variant, threads=THREADS), kernel.call
                 body = partial(self._run_thread, kernel.gpu, variant, call)
-                shared_bytes = KERNELS[variant.kernel].shared_bytes(variant)
+                shared_bytes = spec_of(variant).shared_bytes(variant)
                 grid = Grid(body, kernel.blocks, THREADS, shared_bytes, call.timeout_ns)
                 self._scheduler.enqueue(index, grid)
             self._scheduler.run()
+            for address, vector in self.on_their_way:
+                for index, word in enumerate(vector):
+                    memory.WORDS[(address >> 3) + index] = word & memory.WORD_MASK
+            self.on_their_way.clear()
 
     def _run_thread(self, gpu, variant, call):
         getcurrent().gpu = gpu
         self._kernels.load(variant)(call)
+
+
+class _Primitives(primitives.Primitives):
+    def __init__(self, scheduler, hardware):
+        super().__init__(scheduler)
+        self._hardware = hardware
+
+    def store_vector(self, address, vector):
+        hardware = self._hardware
+        if hardware.is_hit(hardware.corrupting, address):
+            vector = vector[0], vector[1] | 1 << 40
+        if hardware.is_hit(hardware.delayed, address, beyond=0):
+            hardware.on_their_way.append((address, vector))
+        else:
+            super().store_vector(address, vector)
 
 
 class _Guarded:
@@ -152,8 +199,8 @@ class _Guarded:
         return (key.start if isinstance(key, slice) else key) * self._view.itemsize
 
     def __getitem__(self, key):
-        self._hardware.access(self._address(key), False)
-        return self._view[key]
+        arrives = self._hardware.access(self._address(key), False)
+        return self._view[key] if arrives else memory.WORD_MASK
 
     def __setitem__(self, key, value):
         if self._hardware.access(self._address(key), True):

@@ -10,14 +10,11 @@ _LINKS = 4
 class Nvml:
     """A handle is a GPU's place in the machine.
 
-    `pcie` pairs have no NVLink between them, and GPUs whose links are all `down` still claim it.
-    The links end at a `switch`, or else at other GPUs. NVML `knows` every GPU, the `"visible"`
-    ones alone as in a container, or is `"missing"`.
+    `pcie` pairs have no NVLink between them. NVML `knows` `"all"`, is `"missing"`, or `"refuses"`.
     """
 
-    def __init__(self, gpus, visible, *, pcie=(), down=(), switch=False, knows="all"):
-        self._gpus, self._down, self._switch, self._knows = gpus, set(down), switch, knows
-        self._known = visible if knows == "visible" else range(gpus)
+    def __init__(self, gpus, *, pcie=(), switch=False, knows="all"):
+        self._gpus, self._switch, self._knows = gpus, switch, knows
         self._pcie = {frozenset(pair) for pair in pcie}
         self.users = 0
 
@@ -38,25 +35,15 @@ class Nvml:
 
     def nvmlDeviceGetHandleByUUID(self, uuid):
         assert self.users, "NVML was not started"
-        gpu = int(uuid.removeprefix("GPU-")[:2], 16) - 0xA0
-        if gpu not in self._known:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-        return gpu
+        if self._knows == "refuses":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return int(uuid.removeprefix("GPU-")[:2], 16) - 0xA0
 
     def nvmlDeviceGetNvLinkState(self, gpu, link):
-        if link >= _LINKS or not any(self._linked(gpu, peer) for peer in range(self._gpus)):
+        linked = self._switch or any(self._linked(gpu, peer) for peer in range(self._gpus))
+        if link >= _LINKS or not linked:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return int(gpu not in self._down)
-
-    def nvmlDeviceGetNvLinkRemoteDeviceType(self, gpu, link):
-        if self._switch:
-            return pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
-        return pynvml.NVML_NVLINK_DEVICE_TYPE_GPU
-
-    def nvmlDeviceGetP2PStatus(self, gpu, peer, which):
-        if which != pynvml.NVML_P2P_CAPS_INDEX_NVLINK or self._linked(gpu, peer):
-            return pynvml.NVML_P2P_STATUS_OK
-        return pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
+        return pynvml.NVML_FEATURE_ENABLED
 
     def nvmlDeviceGetFieldValues(self, gpu, fields):
         speed = SimpleNamespace(uiVal=25_000)

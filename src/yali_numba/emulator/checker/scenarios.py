@@ -108,7 +108,8 @@ class Scenario:
     finished_loads_stay: bool = False
 
     def harness(self, seed: int, mutant: Mutant | None = None, **options: Any) -> Harness:
-        runtime = EmulatorRuntime(LocalGroup(range(self.world)), self.transport, 1.0, seed)
+        runtime = EmulatorRuntime(LocalGroup(range(self.world)), 1.0, seed)
+        runtime.connect(self.transport)
         options.setdefault("assumptions", Assumptions(True, self.finished_loads_stay))
         return Harness(runtime, seed, code=mutant.code if mutant else shipped_code, **options)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ...comm import Comm
 from ...engine.engine import log_unseen
 from ...engine.internals import Internals
-from ...engine.startup import Options
+from ...engine.options import Options
 from ...errors import YaliError
 from ...group.torch import StoreCarrier
 from ...util import torch_private as private
@@ -116,15 +116,16 @@ class ProcessGroupYali(dist.ProcessGroup):
         """`Comm.from_torch` would refuse a group that torch has not registered, like a split."""
         if device.type == "cuda":
             self._connector.move_to(device.index)
-            self._connector.try_at_first("collective", device.index)
         store = c10d.PrefixStore(device.type, self._parts.store)
         carrier = StoreCarrier(store, self._rank, self.size(), self.watched_gloo)
         comm = Comm._join(carrier, device, Options(timeout, "auto", None, None))
         internals: Any = Internals(comm)
         # A SideWork holds the tensors, as NCCL's work does.
         internals.calls.leave_tensors_to_caller()
-        if device.type == "cuda":  # A replay is not on the side stream, where async calls wait.
+        if device.type == "cuda":
+            # A replay is not on the side stream, where async calls wait.
             internals.runtime.queues.order_replays()
+            self._connector.try_at_first("collective", device.index)
         return comm
 
     def _serve(self, call: Call) -> Any:

@@ -53,8 +53,9 @@ class Connector:
         self.move_to(index)
         try:
             # Not `eager_connect_single_device`, which makes single sends and receives run in turn.
+            # Of nothing, since a kernel of NCCL's would spin on a link that nobody has checked.
             with torch.cuda.device(index):
-                nccl.allreduce([torch.zeros(1, device="cuda")]).wait()
+                nccl.allreduce([torch.empty(0, device="cuda")]).wait()
         except RuntimeError as error:  # The job may never need NCCL. If it does, NCCL raises again.
             logger.warning("NCCL did not connect, so calls that need it will fail: %s", error)
 

@@ -1,0 +1,163 @@
+"""Set-up's timing and the table that it keeps, on a stand-in whose launches take modelled times."""
+
+import itertools
+from unittest import mock
+
+import pytest
+
+import yali_numba as yali
+from yali_numba.dispatch.table import load_table
+from yali_numba.engine.internals import Internals
+
+from support.timed_standin import LADDER, timed_stand_in
+
+SMALL, LARGE = LADDER
+NVLINK, PCIE = {"peer": 30, "host": 900}, {"peer": 400, "host": 500}
+
+
+def plan_at(comm, nbytes, collective="allreduce"):
+    return comm.plan(nbytes // 4, "float32", collective=collective)
+
+
+def faster(kernel, by):
+    """As on NVLink, with all kernels alike but one."""
+    return lambda launch: (5 + launch.nbytes / 2e5) / (by if launch.kernel == kernel else 1)
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "links", "transport", "table"),
+    [
+        (NVLINK, {"knows": "refuses"}, "peer", "nvlink"),
+        (PCIE, {"knows": "missing"}, "peer", "pcie"),
+        ({"peer": 110, "host": 100}, {}, "peer", "pcie"),
+        ({"peer": 900, "host": 100}, {}, "host", "host"),
+    ],
+)
+def test_the_links_speed_picks_transport_and_table_whatever_nvml_says(
+    microseconds, links, transport, table
+):
+    with timed_stand_in(2, links=links, microseconds=microseconds) as driver:
+        for _ in range(2):
+            driver.timed.clear()
+            with yali.Comm([0, 1]) as comm:
+                inside = Internals(comm)
+                assert (inside.transport, inside.table.extends) == (transport, table)
+                assert ("mapped" in driver.held()) == (transport == "peer")
+        assert not driver.timed
+
+
+def test_among_bridged_pairs_each_group_gets_what_its_own_gpus_can_do():
+    def microseconds(launch):
+        gpus = {kernel.gpu // 2 for kernel in (*driver.hardware.pending, launch)} | crossing
+        return launch.nbytes / (2e5 if len(gpus) == 1 and launch.transport == "peer" else 2e4)
+
+    with timed_stand_in(4, microseconds=microseconds) as driver:
+        for devices, table in ([2, 3], "nvlink"), ([1, 2], "pcie"), ([2, 3], "nvlink"):
+            crossing = {gpu // 2 for gpu in devices}
+            with yali.Comm(devices) as comm:
+                assert Internals(comm).table.extends == table
+        assert len(list(driver.kept.glob("*.toml"))) == 2
+
+
+@pytest.mark.parametrize(("by", "kernel"), [(1.08, "push"), (1.15, "push2")])
+def test_an_entry_changes_only_where_another_is_a_tenth_faster(by, kernel):
+    with timed_stand_in(2, microseconds=faster("push2", by)) as driver, yali.Comm([0, 1]) as comm:
+        assert [plan_at(comm, nbytes).kernel for nbytes in (4, SMALL, LARGE)] == [kernel] * 3
+        assert plan_at(comm, 32 << 20).kernel == "flash"  # Nothing near it was timed.
+        (path,) = driver.kept.iterdir()
+        assert load_table(path).digest == Internals(comm).table.digest
+
+
+def test_the_grid_and_the_norms_kernel_are_timed_too():
+    def microseconds(launch):
+        distance = max(launch.blocks / 9, 9 / launch.blocks)
+        return faster("push2_norm", 2)(launch) * (1 if "link" in launch.kernel else distance)
+
+    with timed_stand_in(2, card="H100", microseconds=microseconds), yali.Comm([0, 1]) as comm:
+        plan = plan_at(comm, LARGE)
+        assert 8 <= plan.lanes * plan.ctas_per_lane <= 9
+        assert plan_at(comm, LARGE, "allreduce_rmsnorm").kernel == "push2_norm"
+
+
+def test_where_flash_wins_ordinary_arrays_still_get_the_best_of_the_rest():
+    def microseconds(launch):
+        return min(faster("flash", 3)(launch), faster("push2", 2)(launch))
+
+    with timed_stand_in(2, microseconds=microseconds), yali.Comm([0, 1]) as comm:
+        plan = plan_at(comm, LARGE)
+        assert (plan.kernel, plan.fallback.kernel) == ("flash", "push2")
+
+
+def test_a_table_that_is_corrupt_stale_or_from_other_gpus_is_measured_again():
+    def is_timed(devices):
+        driver.timed.clear()
+        with yali.Comm(devices) as comm:
+            assert plan_at(comm, SMALL).kernel == "push2"
+        return bool(driver.timed)
+
+    with timed_stand_in(2, microseconds=faster("push2", 2)) as driver:
+        assert is_timed([0, 1]) and not is_timed([0, 1])
+        (path,) = driver.kept.iterdir()
+        whole = path.read_bytes()
+        assert is_timed([1, 0])
+        (other,) = set(driver.kept.iterdir()) - {path}
+        for broken in whole.partition(b"\nkernel")[0], b"\xff" * 99, other.read_bytes():
+            path.write_bytes(broken)
+            assert is_timed([0, 1]) and path.read_bytes() == whole
+        with mock.patch("yali_numba.tuning.kept.cache.source_digest", str):
+            assert is_timed([0, 1])
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time():
+    with timed_stand_in(2, microseconds=faster("push2", 2)) as driver:
+        (driver.kept / "file").touch()
+        driver.kept /= "file"
+        with yali.Comm([0, 1]) as comm:
+            assert plan_at(comm, SMALL).kernel == "push2"
+
+
+@pytest.mark.parametrize("cause", ["did not repeat", "took too long"])
+def test_a_busy_gpu_gets_the_shipped_table_and_nothing_is_kept(cause):
+    launches = itertools.count()
+
+    def slowing(launch):
+        return faster("push2", 2)(launch) * (
+            1 if "link" in launch.kernel else 1.02 ** next(launches)
+        )
+
+    with (
+        timed_stand_in(2, microseconds=slowing) as driver,
+        mock.patch("yali_numba.tuning.set_up.MOST_SECONDS", 600 * (cause == "did not repeat")),
+        yali.Comm([0, 1]) as comm,
+    ):
+        assert Internals(comm).table.name == "nvlink" and cause in Internals(comm).why_table
+        assert not list(driver.kept.iterdir())
+
+
+def test_a_named_table_or_a_variable_skips_the_timing(monkeypatch):
+    with timed_stand_in(2, microseconds=PCIE) as driver:
+        with yali.Comm([0, 1], tuning="nvlink") as comm:
+            assert Internals(comm).table.name == "nvlink"
+        monkeypatch.setenv("YALI_DEV_LANES", "2")
+        yali.Comm([0, 1]).close()
+        assert not driver.timed
+
+
+def test_without_nccl_an_inexact_comm_says_so_and_stays_on_our_kernels(monkeypatch, caplog):
+    monkeypatch.setenv("YALI_EXACT", "0")
+    with (
+        timed_stand_in(2, microseconds=NVLINK),
+        mock.patch.dict("sys.modules", {"nccl": None, "nccl.bindings": None}),
+        yali.Comm([0, 1]) as comm,
+    ):
+        assert plan_at(comm, LARGE).kernel == "push"
+    assert "every call stays on our kernels: NCCL did not load" in caplog.text
+
+
+def test_nccl_is_kept_off_a_link_that_has_failed():
+    with (
+        timed_stand_in(2, microseconds=NVLINK, lossy=[(0, 1)]),
+        mock.patch("yali_numba.nccl.gpu._import_bindings") as loading,
+        yali.Comm([0, 1], exact=False),
+    ):
+        assert not loading.called
