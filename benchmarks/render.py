@@ -7,6 +7,7 @@ will do.
 
 import math
 import re
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -240,6 +241,23 @@ def _evenness(figures: list[Figure]) -> Iterator[str]:
             yield f"Serving: {words.format(number(worst['value']))}, worst at {worst['row']}"
 
 
+def _set_up(figures: list[Figure]) -> Iterator[str]:
+    def longest(*words: str) -> str:
+        some = [f["value"] for f in figures if all(word in f["name"] for word in words)]
+        return f"{number(max(some))} ms"
+
+    yield (
+        f"At 2 to 8 ranks, verifying adds up to {longest('peer: verifying')} to a set-up, or "
+        f"{longest('host: verifying')} over transport host"
+    )
+    yield f"Timing adds up to {longest('first time')} to the first, and {longest('kept')} to later ones"
+    ratios = [figure["value"] / figure["best"] for figure in figures if "best" in figure]
+    yield (
+        f"The plans found take {statistics.geometric_mean(ratios):.2f} times as long as the best "
+        f"on average, and {max(ratios):.2f} times at worst"
+    )
+
+
 _SENTENCES: dict[str, Callable[[list[Figure]], Iterable[str]]] = {
     "in_place": _against("In place takes {} times as long"),
     "dtypes": _against("16-bit floats take {} times as long"),
@@ -248,6 +266,7 @@ _SENTENCES: dict[str, Callable[[list[Figure]], Iterable[str]]] = {
     "unfused": _against("It takes {} times as long as our all-reduce and a compiled norm"),
     "alignment": _misaligned,
     "evenness": _evenness,
+    "set_up": _set_up,
 }
 
 

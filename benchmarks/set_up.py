@@ -97,6 +97,7 @@ def recovery(testbed: Testbed, label: str) -> Iterator[Figure]:
                 "name": f"{label}, {arrays} arrays, {format_size(case.nbytes)}",
                 "value": times[ours],
                 "unit": "us",
+                "best": times[best],
                 "target": MOST_OVER_BEST * times[best],
                 "plan": "; the best is ".join(
                     str(plan).partition(" (")[0] for plan in (ours, best)

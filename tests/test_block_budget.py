@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import combinations_with_replacement
 
 import numpy as np
 import pytest
@@ -73,9 +72,9 @@ def test_six_stuck_calls_of_any_sizes_cannot_fill_the_gpus_that_keep_them_out(ca
     largest = max(block_size(capacity, spec, n) for spec in KERNELS.values() for n in most)
     seats = capacity.multiprocessors * int(1 / largest)
     assert 6 * unpaired <= seats
-    for worlds in combinations_with_replacement(most, 6):
-        for full in range(1, 7):
-            assert sum(most[world] * (min(world, full) - 1) for world in worlds) < full * seats
+    assert 3 * max(most.values()) <= seats
+    for world, blocks in most.items():
+        assert all(6 * seated * blocks < (seated + 1) * seats for seated in range(1, world))
 
 
 def test_past_the_bound_a_timeout_names_the_cause():

@@ -9,6 +9,7 @@ import yali_numba as yali
 from yali_numba.dispatch.table import load_table
 from yali_numba.engine.internals import Internals
 
+from support import cli
 from support.timed_standin import LADDER, timed_stand_in
 
 SMALL, LARGE = LADDER
@@ -86,6 +87,7 @@ def test_where_flash_wins_ordinary_arrays_still_get_the_best_of_the_rest():
     with timed_stand_in(2, microseconds=microseconds), yali.Comm([0, 1]) as comm:
         plan = plan_at(comm, LARGE)
         assert (plan.kernel, plan.fallback.kernel) == ("flash", "push2")
+        assert 'use = "flash", fallback = "push2" }\n' in cli.yali("info").stdout
 
 
 def test_a_table_that_is_corrupt_stale_or_from_other_gpus_is_measured_again():

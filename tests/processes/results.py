@@ -1,5 +1,7 @@
 """Ranks in separate processes get the reference's bits."""
 
+import os
+import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,3 +126,11 @@ def many_comms_leak_nothing(me):
         cycle()
     after = held()
     assert after[0] <= before[0] and after[1] <= before[1]
+
+
+def many_comms_are_open_beyond_the_soft_limit_on_descriptors(me):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 30, most))
+    comms = [me.comm() for _ in range(8)]
+    comms[-1].barrier()
+    comms[-1].sync()

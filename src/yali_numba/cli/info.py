@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..comm import Comm
+from ..dispatch.table_writer import format_entry
 from ..engine.internals import Internals
 from ..measure.job import Job
 from ..measure.machine import versions
@@ -48,6 +49,8 @@ def describe_comm(job: Job, comm: Comm) -> None:
     why = f" ({inside.why_transport})" if inside.why_transport else ""
     say(job, "Transport", f"{inside.transport}{why}")
     say(job, "Table", f"{inside.table.name} ({inside.why_table})")
+    for section, entry in inside.table.own_entries() if inside.table.extends else ():
+        say(job, "", f"{section} {format_entry(entry)}")
 
 
 def _describe_gpus() -> Iterator[tuple[str, str]]:

@@ -45,6 +45,12 @@ class Table:
             if setting in entry and _applies(entry, message):
                 yield entry[setting]
 
+    def own_entries(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """With their sections, for a table that extends another."""
+        for section, theirs in load_table(self.extends).sections.items():
+            ours = self.sections[section]
+            yield from ((section, entry) for entry in ours[: len(ours) - len(theirs)])
+
     def bounds(self) -> set[int]:
         """The sizes at which the choice of kernel may change."""
         entries = self.sections["kernel"]

@@ -20,11 +20,11 @@ def format_table(
     if extends:
         lines.append(f"extends = {json.dumps(extends)}")
     for name, entries in sections.items():
-        lines += ["", f"{name} = [", *(f"  {_format_entry(entry)}," for entry in entries), "]"]
+        lines += ["", f"{name} = [", *(f"  {format_entry(entry)}," for entry in entries), "]"]
     return "\n".join(lines) + "\n"
 
 
-def _format_entry(entry: Mapping[str, Any]) -> str:
+def format_entry(entry: Mapping[str, Any]) -> str:
     pairs = [
         f"{key} = {json.dumps(format_size(value).replace(' ', '') if key in _SIZES else value)}"
         for key, value in entry.items()

@@ -4,9 +4,10 @@ A block waits for its peers, and keeps its place on the GPU meanwhile. Count a G
 many as it holds of our largest block, so that blocks of any mix fit while a seat is free.
 
 On separate GPUs, block i waits only for the peers' blocks up to i, and GPUs start blocks in order.
-So a call is stuck only while some rank's GPU is full and holds none of it. Pick such a GPU for each
-of six stuck calls: that is F GPUs, from 1 to 6, with all seats taken. A call of R ranks sits on at
-most min(R, F) - 1 of them. `seats_for` keeps that below a sixth of their seats, whatever F is.
+So a call is stuck only while some rank's GPU is full and holds none of it. A stuck call of R ranks
+that has seats on r full GPUs is thus in flight on r + 1 of them, and r is below R. `seats_for`
+keeps its seats there below (r + 1) sixths of a GPU. So if those GPUs are all full, one of them has
+more than six calls in flight.
 """
 
 import secrets
@@ -63,8 +64,7 @@ def seats_of(capacity: Capacity) -> int:
 
 
 def seats_for(seats: int, world: int) -> int:
-    ranks = min(world, IN_FLIGHT)
-    return (seats * ranks - 1) // (IN_FLIGHT * (ranks - 1))
+    return (seats * world - 1) // (IN_FLIGHT * (world - 1))
 
 
 def part_of_gpus(topology: Topology, parts: Sequence[Fraction]) -> dict[str, int]:

@@ -68,9 +68,18 @@ def _network_stack() -> str:
     return socket.gethostname()
 
 
+def _allow_more_descriptors() -> None:
+    """As NCCL does. A Comm of 8 ranks holds 17, and a process often starts with room for 1024."""
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def join(carrier: Carrier, timeout: float) -> Membership:
     if sys.platform != "linux":
         raise YaliError("one process per rank needs Linux; use Comm([...]) in one process")
+    _allow_more_descriptors()
     everyone: Group = WholeGroup(carrier, timeout)
     listener, name = listen()
     with listener, ExitStack() as undo:

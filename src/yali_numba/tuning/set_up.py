@@ -27,7 +27,7 @@ from .timer import Busy, SetUpTimer, message_for
 from .tuner import Tuner
 
 # From the start of the timing: when the search ends, and when all is given up.
-SEARCH_SECONDS, SEARCH_SECONDS_WITH_NCCL, MOST_SECONDS = 2.0, 1.5, 2.8
+SEARCH_SECONDS, SEARCH_SECONDS_WITH_NCCL, MOST_SECONDS = 2.2, 1.6, 2.9
 # Host memory must win by this factor: it cannot read arrays in place, and noise must not decide.
 _HOST_GAIN = 1.25
 _HOST_WON = "host memory was faster"

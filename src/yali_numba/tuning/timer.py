@@ -33,7 +33,7 @@ from .timing import Method, time_calls, wait
 from .tuner import DTYPE, ROW_BYTES, Timed
 
 _LADDER = (8 * KiB, 32 * KiB, 128 * KiB, 512 * KiB, 2 * MiB, 8 * MiB, 32 * MiB)
-_SLOWEST_SECONDS = 1e-3  # that the link may take for a size of the ladder
+_SLOWEST_SECONDS = 2e-3  # that the link may take for a size of the ladder
 _ARRAYS = "send", "recv", "residual", "weight"
 _REPLAYS, _REPLAY_MICROSECONDS, _MOST_CAPTURED = 3, 150, 30
 
