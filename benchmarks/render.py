@@ -250,7 +250,7 @@ def _set_up(figures: list[Figure]) -> Iterator[str]:
         f"At 2 to 8 ranks, verifying adds up to {longest('peer: verifying')} to a set-up, or "
         f"{longest('host: verifying')} over transport host"
     )
-    yield f"Timing adds up to {longest('first time')} to the first, and {longest('kept')} to later ones"
+    yield f"Timing adds up to {longest('first')} to the first, and {longest('kept')} to later ones"
     ratios = [figure["value"] / figure["best"] for figure in figures if "best" in figure]
     yield (
         f"The plans found take {statistics.geometric_mean(ratios):.2f} times as long as the best "

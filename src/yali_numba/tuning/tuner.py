@@ -23,7 +23,7 @@ ROW_BYTES = 8 * KiB  # of a norm: as 4096 bfloat16 have
 MARGIN = 0.02
 # A kernel this much slower than the best will not be chosen, so it is tuned last.
 _CONTENDER = 1.5
-_DECISIVE = 1.3  # Noise does not make a rival this much faster, so it need not win twice.
+_DECISIVE = 1.3  # A holder that seems this much slower is not timed again: it takes long.
 _COARSE, _FINE = (4, 2, 1 / 2, 1 / 4), (3 / 2, 3 / 4)
 
 Entry = dict[str, Any]  # of a table
@@ -217,10 +217,9 @@ class Tuner:
         first = self._timer.time(cell.nbytes, rival)
         if first >= cell.best.microseconds * (1 - MARGIN):
             return False
-        if first * _DECISIVE < cell.best.microseconds:
-            cell.best = Timed(rival, first)
-            return True
-        holder = min(cell.best.microseconds, self._timer.time(cell.nbytes, cell.best.plan))
+        holder = cell.best.microseconds
+        if first * _DECISIVE > holder:
+            holder = min(holder, self._timer.time(cell.nbytes, cell.best.plan))
         second = self._timer.time(cell.nbytes, rival)
         wins = max(first, second) < holder * (1 - MARGIN)
         cell.best = Timed(rival, second) if wins else Timed(cell.best.plan, holder)
