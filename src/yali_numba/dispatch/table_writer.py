@@ -10,17 +10,21 @@ from .table import FORMAT
 _SIZES = ("from", "up_to", "slot_bytes")
 
 
-def format_table(sections: Mapping[str, Sequence[Mapping[str, Any]]], notes: Iterable[str]) -> str:
+def format_table(
+    sections: Mapping[str, Sequence[Mapping[str, Any]]], notes: Iterable[str], extends: str = ""
+) -> str:
     """Each note becomes one line of comment, whatever it holds."""
     printable = ("".join(c if c.isprintable() else " " for c in note) for note in notes)
     lines = [f"# {note}".rstrip() for note in printable]
     lines.append(f"format = {FORMAT}")
+    if extends:
+        lines.append(f"extends = {json.dumps(extends)}")
     for name, entries in sections.items():
-        lines += ["", f"{name} = [", *(f"  {_format_entry(entry)}," for entry in entries), "]"]
+        lines += ["", f"{name} = [", *(f"  {format_entry(entry)}," for entry in entries), "]"]
     return "\n".join(lines) + "\n"
 
 
-def _format_entry(entry: Mapping[str, Any]) -> str:
+def format_entry(entry: Mapping[str, Any]) -> str:
     pairs = [
         f"{key} = {json.dumps(format_size(value).replace(' ', '') if key in _SIZES else value)}"
         for key, value in entry.items()
