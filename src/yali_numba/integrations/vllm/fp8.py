@@ -1,5 +1,6 @@
 """Finding where vLLM's graphs turn a tensor into fp8, in the two ways that our kernels can."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +36,7 @@ def _divided_into_fp8(wide: Any, scale: Any) -> CallFunction:
     return cast(CallFunction(aten.clamp_max.default, floored, _LIMITS.max), FP8)
 
 
-def _scale_of_each_row(rows: Any) -> CallFunction:
-    largest = CallFunction(aten.amax.default, CallFunction(aten.abs.default, rows), [-1])
+def _scale_from(largest: Any) -> CallFunction:
     wide = cast(CallFunction(aten.unsqueeze.default, largest, -1), torch.float32)
     scale = CallFunction(aten.div.Tensor, wide, _LIMITS.max)
     return CallFunction(aten.clamp_min.default, scale, KeywordArg("floor"))
@@ -46,7 +46,11 @@ _QUANTISED = _divided_into_fp8(cast(KeywordArg("rows"), torch.float32), KeywordA
 _FLATTENED = CallFunction(
     [aten.view.default, aten.reshape.default], KeywordArg("source"), KeywordArg("shape")
 )
-_PER_TOKEN = _scale_of_each_row(KeywordArg("rows"))
+_MAGNITUDES = CallFunction(aten.abs.default, KeywordArg("rows"))
+_PER_TOKEN = (  # The second is that of vLLM 0.26.
+    _scale_from(CallFunction(aten.amax.default, _MAGNITUDES, [-1])),
+    _scale_from(CallFunction(operator.getitem, CallFunction(aten.max.dim, _MAGNITUDES, -1), 0)),
+)
 
 
 def quantisers(graph: fx.Graph) -> dict[fx.Node | None, Quantiser]:
@@ -58,7 +62,9 @@ def quantisers(graph: fx.Graph) -> dict[fx.Node | None, Quantiser]:
         rows, scale = parts["rows"], parts["scale"]
         if _is_static(scale) and len(rows.users) == 1:
             found[rows] = Quantiser(node, scale, None)
-        elif len(rows.users) == 2 and match(_PER_TOKEN, scale).get("rows") is rows:
+        elif len(rows.users) == 2 and any(
+            match(each, scale).get("rows") is rows for each in _PER_TOKEN
+        ):
             found[rows] = Quantiser(node, None, scale)
     # The models of Transformers have a batch dimension, which a linear layer drops first.
     sources = {match(_FLATTENED, rows).get("source"): rows for rows in found if rows}
