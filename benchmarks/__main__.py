@@ -11,13 +11,14 @@ from yali_numba import YaliError
 from yali_numba.collectives import Message
 from yali_numba.dispatch.chooser import Chooser
 from yali_numba.dispatch.table import load_table
+from yali_numba.kernels import variants_after_nccl
 from yali_numba.measure.testbed import ask_for_hardware_queues
 from yali_numba.protocol.dtypes import as_dtype
 
 from .render import render
 from .results import load, save, summary
 from .sections import SECTIONS
-from .session import Session
+from .session import TABLE, Session
 
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -27,13 +28,14 @@ def compile_ahead(names: list[str], gpu: int) -> None:
     from yali_numba.gpu.device import open_gpu
 
     arch, targets = open_gpu(gpu).arch, []
-    choosers = [Chooser(load_table(name), {}, {}) for name in ("shared-gpu", "host")]
+    choosers = [Chooser(load_table(name), {}, {}) for name in (TABLE, "host")]
     for name in names:
         _, *each, also = SECTIONS[name]
         for world, dtype, collective in (*itertools.product(*each), *also):
             message = Message(collective, as_dtype(dtype), 0, world)
             for chooser in choosers:
                 targets += [(variant, arch) for variant in chooser.variants(message, "sum")]
+            targets += [(variant, arch) for variant in variants_after_nccl(message, "sum")]
     fill_in_parallel(targets, os.cpu_count() or 1)
 
 
@@ -83,6 +85,7 @@ def main() -> None:
         if given.verb == "measure":
             names = given.only or list(SECTIONS)
             ask_for_hardware_queues()
+            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
             compile_ahead(names, given.gpu)
             failures = measure(Session(str(given.gpu)), given.folder, names)
         if given.verb == "show":

@@ -36,10 +36,16 @@ def _in_threads(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 class CommPerRank:
     """Looks to a testbed like one Comm that drives every rank."""
 
-    def __init__(self, devices: Sequence[Any], timeout: float, transport: str = "auto") -> None:
+    def __init__(
+        self,
+        devices: Sequence[Any],
+        timeout: float,
+        transport: str = "auto",
+        tuning: str | None = None,
+    ) -> None:
         self.world_size, self.ranks = len(devices), tuple(range(len(devices)))
         shared = [b""] * self.world_size, threading.Barrier(self.world_size)
-        options = Options(timeout, transport, None, None)
+        options = Options(timeout, transport, tuning, None)
         self._comms: list[Comm] = _in_threads(
             lambda rank: Comm._join(_ThreadCarrier(rank, *shared), devices[rank], options),
             self.ranks,

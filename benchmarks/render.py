@@ -187,7 +187,7 @@ def _grid_table(figures: list[Figure]) -> str:
     return _table(list(rows.values()))
 
 
-_TABLES = dict.fromkeys(("ordinary", "addressable", "fused"), _peer_table)
+_TABLES = dict.fromkeys(("ordinary", "addressable", "fused", "fused_wide"), _peer_table)
 _TABLES["evenness"] = _grid_table
 
 
@@ -241,6 +241,17 @@ def _evenness(figures: list[Figure]) -> Iterator[str]:
             yield f"Serving: {words.format(number(worst['value']))}, worst at {worst['row']}"
 
 
+def _widths(figures: list[Figure]) -> Iterator[str]:
+    for words, holds in (
+        ("Multiples of 8 from 2048 up", lambda hidden: hidden % 8 == 0 and hidden >= 2048),
+        ("Narrower ones", lambda hidden: hidden % 8 == 0 and hidden < 2048),
+        ("Other widths", lambda hidden: hidden % 8),
+    ):
+        if some := [figure for figure in figures if holds(figure["hidden"])]:
+            worst = max(some, key=_over_plainer)["name"]
+            yield f"{words} take {_span(map(_over_plainer, some))} times as long, worst at {worst}"
+
+
 def _set_up(figures: list[Figure]) -> Iterator[str]:
     def longest(*words: str) -> str:
         some = [f["value"] for f in figures if all(word in f["name"] for word in words)]
@@ -267,6 +278,7 @@ _SENTENCES: dict[str, Callable[[list[Figure]], Iterable[str]]] = {
     "alignment": _misaligned,
     "evenness": _evenness,
     "set_up": _set_up,
+    "widths": _widths,
 }
 
 

@@ -281,6 +281,10 @@ SECTIONS = {
         Section(serving.ordinary, (2, 4, 8), ("bfloat16",)),
         Section(serving.addressable, (2, 4, 8), ("bfloat16",)),
         Section(serving.fused, (2, 4, 8), ("bfloat16",), ("allreduce_rmsnorm",)),
+        *(
+            Section(section, (2, 4, 8), ("bfloat16",), ("allreduce_rmsnorm",))
+            for section in (serving.fused_wide, serving.widths, serving.in_a_layer)
+        ),
         Section(serving.unfused, (2, 4, 8), ("bfloat16",), ("allreduce", "allreduce_rmsnorm")),
         Section(serving.evenness, _WORLDS, ("bfloat16",), also=serving.VARIATIONS),
         Section(serving.cold_start),

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -14,17 +15,18 @@ from yali_numba.measure.trial import Case
 from yali_numba.protocol.layout import MAX_RANKS
 from yali_numba.util.sizes import format_size
 
-from .results import Figure
+from .results import Figure, number
 from .session import Session, case_of
-from .unfused import time_unfused
+from .unfused import time_after_a_kernel, time_unfused
 
 TARGETS = tomllib.loads(Path(__file__).with_name("serving.toml").read_text())
 _WORLDS = tuple(range(2, MAX_RANKS + 1))
+_RANKS, _SHAPES = (2, 4, 8), 20
 _OTHER_HIDDEN = (2880, 7168)
 _OTHER_CALLS = [(dtype, "allreduce") for dtype in ("float16", "float32")]
 _OTHER_CALLS += [("bfloat16", collective) for collective in ("reduce_scatter", "allgather")]
 # Each is held against a bfloat16 all-reduce at as many ranks.
-VARIATIONS = tuple((ranks, *call) for ranks in (2, 4, 8) for call in _OTHER_CALLS)
+VARIATIONS = tuple((ranks, *call) for ranks in _RANKS for call in _OTHER_CALLS)
 
 
 def _case(tokens: int, hidden: int = TARGETS["hidden"], dtype: str = "bfloat16") -> Case:
@@ -32,30 +34,48 @@ def _case(tokens: int, hidden: int = TARGETS["hidden"], dtype: str = "bfloat16")
     return case_of(2 * tokens * hidden, dtype, in_place=True)
 
 
-def _fused_case(tokens: int) -> Case:
-    return _case(tokens)._replace(collective="allreduce_rmsnorm", hidden=TARGETS["hidden"])
+def _fused_case(tokens: int, hidden: int = TARGETS["hidden"]) -> Case:
+    return _case(tokens, hidden)._replace(collective="allreduce_rmsnorm", hidden=hidden)
 
 
 def _peers(table: str, ranks: int) -> dict[str, list[float]]:
-    return dict(TARGETS[table]["peers"][str(ranks)])
+    return dict(TARGETS[table]["peers"].get(str(ranks), {}))
 
 
 def _against_peers(
-    session: Session, table: str, arrays: str, case: Callable[[int], Case], *also: str
+    session: Session, table: str, arrays: str, case: Callable[..., Case], *also: str
 ) -> None:
-    """The peers of the tables in `also` compete too."""
-    targets, ratios = TARGETS[table], []
-    for ranks in map(int, targets["peers"]):
-        for column, tokens in enumerate(TARGETS["tokens"]):
-            peers = {name: times[column] for name, times in _peers(table, ranks).items()}
-            best = min(t[column] for one in (table, *also) for t in _peers(one, ranks).values())
+    """The peers of the tables in `also` compete too. NCCL is shown, and sets no target."""
+    targets, ratios = TARGETS | TARGETS[table], []
+    for ranks in _RANKS:
+        cases = [case(tokens, targets["hidden"]) for tokens in targets["tokens"]]
+        on_nccl = _on_nccl(session, cases, ranks) if arrays == "ordinary" else {}
+        for column, tokens in enumerate(targets["tokens"]):
+            shown = _peers(table, ranks) | on_nccl
+            peers = {name: times[column] for name, times in shown.items()}
+            rivals = [t[column] for one in (table, *also) for t in _peers(one, ranks).values()]
             facts = {"ranks": ranks, "tokens": tokens, "peers": peers}
-            name = f"{ranks} ranks, {tokens} tokens, {table}"
-            with session.figure(name, target=targets["worst"] * best, **facts) as figure:
-                figure |= session.yali(case(tokens), ranks, arrays=arrays)
-                ratios.append(figure["value"] / best)
+            facts |= {"target": targets["worst"] * min(rivals)} if rivals else {}
+            with session.figure(f"{ranks} ranks, {tokens} tokens, {table}", **facts) as figure:
+                figure |= session.yali(cases[column], ranks, arrays=arrays)
+                ratios += [figure["value"] / min(rivals)] if rivals else []
     with session.figure("over the best peer, geometric mean", target=targets["mean"]) as figure:
         figure |= {"value": statistics.geometric_mean(ratios), "unit": "x"}
+
+
+def _on_nccl(session: Session, cases: list[Case], ranks: int) -> dict[str, list[float]]:
+    """By one Comm for all ranks, which groups NCCL's calls. Our kernel does a norm's part."""
+    if not nccl_shares_a_gpu():
+        print("NCCL's row is skipped: ranks that share a GPU need NCCL 2.30", file=sys.stderr)
+        return {}
+    name = "NCCL, then our norm" if cases[0].hidden else "NCCL"
+    return {name: [session.yali(case, ranks, "nccl")["value"] for case in cases]}
+
+
+def nccl_shares_a_gpu() -> bool:
+    from yali_numba.nccl.gpu import version
+
+    return version() >= 23000
 
 
 def ordinary(session: Session) -> None:
@@ -71,9 +91,43 @@ def fused(session: Session) -> None:
     _against_peers(session, "fused", "ordinary", _fused_case)
 
 
+def fused_wide(session: Session) -> None:
+    _against_peers(session, "fused_wide", "ordinary", _fused_case)
+
+
+def drawn_shapes() -> list[tuple[int, int]]:
+    """Tokens and widths, spread evenly by ratio. Every fifth width is no multiple of 8."""
+    rng, shapes = random.Random(0), []
+    for index in range(_SHAPES):
+        tokens, eighths = round(512 ** rng.random()), round(64 * 32 ** rng.random())
+        shapes.append((tokens, 8 * eighths + (rng.randrange(1, 8) if index % 5 == 4 else 0)))
+    return shapes
+
+
+def widths(session: Session) -> None:
+    """The fused call, against itself on about as many bytes at the usual width."""
+    for ranks, (tokens, hidden) in itertools.product(_RANKS, drawn_shapes()):
+        factor, usual = TARGETS["odd_width" if hidden % 8 else "width"], TARGETS["hidden"]
+        facts = {"hidden": hidden, "basis": f"{factor} x hidden {usual}"}
+        with session.figure(f"{ranks} ranks, {tokens} x {hidden}", **facts) as figure:
+            plainer = _fused_case(max(1, round(tokens * hidden / usual)))
+            figure["target"] = factor * session.yali(plainer, ranks, arrays="ordinary")["value"]
+            figure |= session.yali(_fused_case(tokens, hidden), ranks, arrays="ordinary")
+
+
+def in_a_layer(session: Session) -> None:
+    """The fused call with a small kernel before it, which keeps calls from overlapping."""
+    for ranks, tokens in itertools.product(_RANKS, (1, 16, 128)):
+        case = _fused_case(tokens, TARGETS["fused_wide"]["hidden"])
+        with session.figure(f"{ranks} ranks, {tokens} x {case.hidden}, with the kernel") as figure:
+            alone = session.yali(case, ranks, arrays="ordinary")["value"]
+            figure |= time_after_a_kernel(session, case, ranks)
+            figure["beside"] = f"back to back, without it ({number(alone)} us)"
+
+
 def unfused(session: Session) -> None:
     """The fused call, with the time of the calls that it replaces as its target."""
-    for ranks, tokens in itertools.product((2, 4, 8), TARGETS["tokens"]):
+    for ranks, tokens in itertools.product(_RANKS, TARGETS["tokens"]):
         case = _fused_case(tokens)
         name = f"{ranks} ranks, {format_size(case.nbytes)}"
         with session.figure(name, basis="our all-reduce and a compiled norm") as figure:

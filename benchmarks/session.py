@@ -18,6 +18,7 @@ from yali_numba.util.sizes import GiB
 from .per_rank import job_per_rank
 from .results import Figure, summary
 
+TABLE = "nvlink"  # what separate GPUs start from, though these ranks share one
 REPLAYS = 5
 _REPLAY_MICROSECONDS = 2000
 _TIMEOUT_SECONDS = 3
@@ -69,8 +70,9 @@ class Session:
                 job = job_per_rank(ranks, self.device)
             else:
                 job = self._open.enter_context(open_job(ranks, None if apart else self.device))
+            tuning = None if apart or transport == "host" else TABLE
             testbed = self._open.enter_context(
-                open_testbed(job, transport=transport, timeout=_TIMEOUT_SECONDS)
+                open_testbed(job, transport=transport, tuning=tuning, timeout=_TIMEOUT_SECONDS)
             )
             nbytes = GiB if apart else _BYTES_OF_ALL_RANKS // ranks
             testbed.reserve(nbytes, shared=arrays == "addressable")

@@ -1,4 +1,4 @@
-"""What allreduce_rmsnorm replaces: our all-reduce, then an add and a norm from torch.compile."""
+"""Our calls beside torch's kernels: the add and norm that we fuse, or a layer's other work."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +12,7 @@ from yali_numba.tuning.timing import Action, wait
 
 from .baselines import torch_stream
 from .results import Figure
-from .session import Session, figure_of, graph_replays
+from .session import Session, figure_of, graph_replays, verified
 
 
 @cache
@@ -34,6 +34,25 @@ def time_unfused(session: Session, case: Case, ranks: int) -> Figure:
     trial.call = _unfused_call(trial)
     method = graph_replays(trial)
     return figure_of(trial.time(method, before=trial.refresh), method)
+
+
+def time_after_a_kernel(session: Session, case: Case, ranks: int) -> Figure:
+    """Each call follows an add of 1024 floats on its rank's stream, and the time is for both."""
+    import torch
+
+    trial = Trial(session.testbed(ranks, arrays="ordinary"), case)
+    ours, endpoints = trial.call, trial.testbed.endpoints
+    work = [(torch_stream(each), torch.zeros(1024, device=each.gpu.index)) for each in endpoints]
+
+    def adds() -> None:
+        for stream, tensor in work:
+            with torch.cuda.stream(stream):
+                tensor.add_(1)
+
+    adds()  # Loading its kernel waits for all running ones.
+    torch.cuda.synchronize()
+    trial.call = lambda: (adds(), ours())
+    return verified(trial, graph_replays(trial))
 
 
 def _unfused_call(trial: Trial) -> Action:

@@ -89,8 +89,9 @@ def test_past_the_bound_a_timeout_names_the_cause():
     with stand_in(2) as driver, ExitStack() as undo:
         comms = [undo.enter_context(yali.Comm([0, 1])) for _ in range(7)]
         assert "has 7 open Comms, and calls of more than 6 at once" in complaint(comms[0])
-        comms[0].close()
-        assert "open Comms" not in complaint(comms[1])
+        for comm in comms[:5]:
+            comm.close()
+        assert "open Comms" not in complaint(comms[5])
 
 
 def test_on_separate_gpus_only_a_call_that_is_sure_of_its_seats_admits_the_next_early():

@@ -1,5 +1,6 @@
 """Verifying the links at set-up, on the driver's stand-in with the faults that real boards have."""
 
+import gc
 import threading
 from itertools import permutations
 
@@ -115,13 +116,20 @@ def test_set_up_never_waits_for_the_whole_gpu(machine):
         assert not any(driver.calls[name] for name in (*WHOLE_GPU_WAITS, "cuStreamSynchronize"))
 
 
-@pytest.mark.parametrize("held_up", ["loading", "running"])
+@pytest.mark.parametrize("held_up", ["loading", "running", "freeing an array", "closing a Comm"])
 def test_a_gpu_that_another_librarys_kernel_holds_up_ends_in_a_timeout(held_up, monkeypatch):
     with stand_in(2) as driver:
         freed, run = threading.Event(), driver.hardware.run
         if held_up == "running":
             yali.Comm([0, 1]).close()
             driver.busy = True
+        elif held_up == "freeing an array":
+            with yali.Comm([0, 1]) as comm:
+                arrays = comm.empty(8, "int32")
+            arrays.clear()
+        elif held_up == "closing a Comm":
+            yali.Comm([0, 1])
+        gc.collect()
         monkeypatch.setattr(driver.hardware, "run", lambda: freed.wait() and run())
         with pytest.raises(yali.CommTimeout, match="as a posted receive does"):
             yali.Comm([0, 1], timeout=0.1)
@@ -173,7 +181,8 @@ def test_info_says_which_transport_and_table_a_comm_would_get_and_why(monkeypatc
     assert "every pair of ranks; the slowest rank writes 41.9 GB/s\n" in first
     assert "Transport  peer (host memory was not clearly faster: a mean" in first
     assert "Table      pcie as measured here (just timed" in first
-    assert second == first.replace("just timed, for", "kept in") and str(driver.kept) in second
+    assert f"through host memory; kept in {driver.kept}" in second
+    assert f"Table      pcie as measured here (kept in {driver.kept}" in second
     assert "Transport  host (NCCL_P2P_DISABLE is 1)\nTable      pcie (named by" in third
 
 

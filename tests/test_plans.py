@@ -51,7 +51,7 @@ def test_nvlink_has_yalis_flash_lanes_and_switch_point(dtype, lanes):
     for row, limit in enumerate([256 * KiB, MiB, 4 * MiB, 16 * MiB, 64 * MiB]):
         assert raw(limit, dtype, kernel="flash").lanes == lanes[row]
         assert raw(limit + 4, dtype, kernel="flash").lanes == lanes[row + 1]
-    sizes = 4 * KiB, 2 * MiB, 64 * MiB, 64 * MiB + 4
+    sizes = 2 * MiB, 2 * MiB + 4, 64 * MiB, 64 * MiB + 4
     assert [raw(size, dtype).kernel for size in sizes] == ["push", "flash", "flash", "stream"]
 
 
@@ -145,7 +145,7 @@ def comm():
 def test_a_plan_is_frozen_and_prints_readably(comm):
     plan = comm.plan(2**20, "fp32", lanes=16, ctas_per_lane=2)
     assert str(plan).startswith(
-        "flash, 16 lanes x 2 CTAs, 128 KiB slots; on private arrays push, 32 lanes x 1 CTA ("
+        "flash, 16 lanes x 2 CTAs, 64 KiB slots; on private arrays push, 4 lanes x 63 CTAs ("
     )
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.lanes = 1
@@ -154,7 +154,7 @@ def test_a_plan_is_frozen_and_prints_readably(comm):
 def test_a_dtype_may_be_spelled_many_ways(comm):
     ml_dtypes, torch = pytest.importorskip("ml_dtypes"), pytest.importorskip("torch")
     for spelling in "bf16", "BFloat16", ml_dtypes.bfloat16, torch.bfloat16, np.float16, "half":
-        assert comm.plan(2**20, spelling).lanes == 32  # float32 would have 64
+        assert comm.plan(2**21, spelling).lanes == 32  # float32 would have 64
 
 
 @pytest.mark.parametrize(

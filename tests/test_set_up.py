@@ -163,3 +163,70 @@ def test_nccl_is_kept_off_a_link_that_has_failed():
         yali.Comm([0, 1], exact=False),
     ):
         assert not loading.called
+
+
+def test_a_pause_while_the_link_is_timed_does_not_make_it_pcie():
+    laps, slow_laps = itertools.count(), range(4, 6)
+
+    def microseconds(launch):
+        pause = 5000 * ("link" in launch.kernel and next(laps) in slow_laps)
+        return faster("", 1)(launch) + pause
+
+    with timed_stand_in(2, microseconds=microseconds):
+        for _ in range(2):
+            with yali.Comm([0, 1]) as comm:
+                assert Internals(comm).table.name == "nvlink as measured here"
+            slow_laps = range(1 << 30)  # Even if all are slow, the earlier finding stands.
+
+
+def test_a_busy_moment_does_not_cost_the_machine_its_peer_access():
+    launches = itertools.count()
+
+    def microseconds(launch):
+        is_busy = "link" not in launch.kernel and next(launches) < 8
+        return launch.nbytes / (2e4 if launch.transport == "peer" else 1e4) * (9 if is_busy else 1)
+
+    with timed_stand_in(2, microseconds=microseconds) as driver, yali.Comm([0, 1]) as comm:
+        assert Internals(comm).transport == "peer" and not list(driver.kept.iterdir())
+
+
+def test_a_ring_that_wants_few_lanes_never_makes_flash_slower_than_it_was_shipped(monkeypatch):
+    """As its fallback, stream runs on flash's grid."""
+    nbytes = 8 << 20
+
+    def microseconds(launch):
+        wanted, best = {"flash": (64, 50), "stream": (8, 200)}.get(launch.kernel, (0, 0))
+        if not wanted:
+            return launch.nbytes / (2e5 if "link" in launch.kernel else 2e3)
+        return best * max(launch.blocks / wanted, wanted / launch.blocks)
+
+    with timed_stand_in(2, card="H100", microseconds=microseconds), monkeypatch.context() as patch:
+        patch.setattr("yali_numba.tuning.timer._LADDER", (nbytes,))
+        with yali.Comm([0, 1]) as comm:
+            plan = plan_at(comm, nbytes)
+            assert (plan.kernel, plan.lanes * plan.ctas_per_lane) == ("flash", 64)
+
+
+def test_beyond_the_sizes_that_were_timed_the_shipped_change_of_kernel_stands(monkeypatch):
+    with timed_stand_in(2, microseconds=faster("staged", 2)), monkeypatch.context() as patch:
+        patch.setattr("yali_numba.tuning.timer._LADDER", (8 << 20,))
+        with yali.Comm([0, 1]) as comm:
+            assert [plan_at(comm, n << 20).kernel for n in (64, 65)] == ["staged", "stream"]
+
+
+def test_a_driver_without_virtual_memory_still_gives_a_comm_over_host_memory():
+    with timed_stand_in(2, microseconds=PCIE) as driver:
+        for skip in range(4):
+            driver.fail_next("cuMemCreate", "NOT_SUPPORTED", skip)
+        with yali.Comm([0, 1]) as comm:
+            assert Internals(comm).table.name == "host"
+            assert "NOT_SUPPORTED" in Internals(comm).why_table
+
+
+def test_a_kernel_that_is_hopelessly_slow_is_not_run_at_larger_sizes():
+    def microseconds(launch):
+        return launch.nbytes / (20 if launch.kernel == "staged" else 2e5)
+
+    with timed_stand_in(2, microseconds=microseconds) as driver, yali.Comm([0, 1]):
+        slow = [each for each in driver.timed if each.kernel == "staged"]
+        assert slow[0].nbytes == SMALL and (LARGE, slow[0].blocks) not in [s[2:4] for s in slow]

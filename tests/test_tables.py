@@ -37,11 +37,18 @@ def test_beyond_yalis_two_ranks_large_addressable_arrays_run_flash():
     assert max(launch.message.nbytes for launch in large) > GiB
 
 
-@pytest.mark.parametrize(("table", "most"), [("nvlink", 33), ("pcie", 9)])
-def test_links_are_filled_with_few_blocks(table, most):
-    for launch in launches(table, range(3 if table == "nvlink" else 2, 9)):
-        for runs in filter(None, (launch, launch.fallback)):
-            assert runs.blocks(runs.variant.threads) <= most, runs
+def test_pcie_is_filled_with_few_blocks():
+    for launch in launches("pcie"):
+        assert launch.blocks(launch.variant.threads) <= 9, launch
+
+
+def test_over_nvlink_a_push_thread_has_one_vector_while_there_are_blocks():
+    pushes = [each for each in launches("nvlink") if each.plan.kernel in ("push", "push2")]
+    assert len({each.message.nbytes for each in pushes}) > 50
+    for launch in pushes:
+        message, threads = launch.message, launch.variant.threads
+        nbytes = message.rank_bytes if launch.plan.kernel == "push" else message.share_bytes
+        assert 16 * threads * (launch.blocks(threads) - 1) >= nbytes or nbytes > 16 * threads * 260
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

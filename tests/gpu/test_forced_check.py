@@ -23,7 +23,7 @@ def forced(tmp_path, monkeypatch):
     """Other tests may keep the GPU busy, which must not stop the timing here."""
     monkeypatch.setenv("YALI_DEV_FORCE_CHECK", "1")
     monkeypatch.setattr(kept, "path_for", lambda runtime, suffix: tmp_path / f"kept{suffix}")
-    monkeypatch.setattr("yali_numba.tuning.changes._DRIFT", 1e9)
+    monkeypatch.setattr("yali_numba.tuning.timer._DRIFT", 1e9)
     monkeypatch.setattr("yali_numba.tuning.set_up.MOST_SECONDS", 1e9)
 
 
@@ -88,10 +88,10 @@ def test_ranks_with_a_comm_each_come_to_one_table():
 _WITH_NCCL = """
 import pathlib, torch
 import yali_numba as yali
-from yali_numba.tuning import changes, kept, set_up
+from yali_numba.tuning import kept, set_up, timer
 
 kept.path_for = lambda runtime, suffix: pathlib.Path({folder!r}) / f"kept{{suffix}}"
-changes._DRIFT = set_up.MOST_SECONDS = 1e9
+timer._DRIFT = set_up.MOST_SECONDS = 1e9
 # NCCL uses the GPU's own memory whatever our transport, and so wins at large sizes.
 for exact, kernel in (False, "nccl"), (False, "nccl"), (None, "ours"):
     with yali.Comm([0, 0], transport="host", exact=exact, timeout=60) as comm:

@@ -11,6 +11,7 @@ from yali_numba.emulator.checker.scenarios import find_fault, scenarios
 SEEDS = range(60)
 # Only to save time: for a mutant whose name matches, scenarios with this in theirs are tried first.
 LIKELY = {
+    "swap|tray|siblings": "allreduce_rmsnorm of 96",
     "wait_for_workers": "two ops",
     "last_if_left": "leaves",
     "report_mismatch": "one more",

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import yali_numba as yali
+from yali_numba.collectives import Message
 from yali_numba.kernels import KERNELS as SPECS
+from yali_numba.protocol.dtypes import as_dtype
 
 from support import reference
 from support.calls import Case, Prepared
@@ -86,6 +88,31 @@ def test_blocks_as_large_as_a_gpus_give_the_same_bits(kernel, world, threads, ou
     monkeypatch.setattr("yali_numba.emulator.runtime.THREADS", threads)
     with yali.Comm(["cpu"] * world) as comm:
         run_norms(comm, "cpu", NormCase(2, 2200, "float32", output, {"kernel": kernel, "lanes": 1}))
+
+
+@pytest.mark.parametrize(("dtype", "world"), [("bfloat16", 2), ("float16", 3), ("bfloat16", 8)])
+@pytest.mark.parametrize("kernel", KERNELS[:2])
+def test_a_row_that_is_spread_over_blocks_has_the_same_bits(device, kernel, dtype, world):
+    """Two to four segments, of which the last is whole, short or empty."""
+    spec = SPECS[kernel]
+    threads = 8 if device == "cpu" else spec.threads(world)
+    batch, cases = spec.batch(world) * threads * 8, []
+    widths = batch + 8, 2 * batch, 2 * batch + 3, 4 * batch - 8
+    for index, (hidden, output) in enumerate(zip(widths, OUTPUTS[::-1], strict=True)):
+        tokens, plan = 2 - index % 2, {"kernel": kernel, "lanes": 11, "ctas_per_lane": 1}
+        offsets = (0, 1) if index == 1 else (0,)
+        cases.append(NormCase(tokens, hidden, dtype, output, plan, offsets, has_residual=index < 3))
+        message = Message("allreduce_rmsnorm", as_dtype(dtype), 2 * tokens * hidden, world, hidden)
+        assert spec.busy_blocks(message, 11, 0, threads) == tokens * (2 if index < 2 else 4)
+    with yali.Comm([device] * world, timeout=10) as comm:
+        run_norms(comm, device, *cases, *cases[: 1 if device == "cpu" else 4])
+
+
+def test_spread_rows_on_blocks_as_large_as_a_gpus_add_to_one_column_in_order(monkeypatch):
+    monkeypatch.setattr("yali_numba.emulator.runtime.THREADS", 256)
+    with yali.Comm(["cpu"] * 2) as comm:
+        plan = {"kernel": "push_norm", "lanes": 7}
+        run_norms(comm, "cpu", NormCase(1, 7168, "float32", "token_scales", plan))
 
 
 @pytest.mark.gpu

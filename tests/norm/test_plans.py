@@ -23,12 +23,13 @@ def up_to(bits):
 @settings(max_examples=settings().max_examples * 12)
 @given(
     st.sampled_from(sorted(TABLES)),
-    st.integers(1, 400),
+    st.integers(2, 400),
     st.sampled_from(DTYPES),
     up_to(32),
     up_to(16),
     st.integers(1, 8),
 )
+@example("nvlink", 400, "float16", 3, 7168, 8)
 @example("nvlink", 400, "float16", 1 << 20, 1, 2)  # Padding makes these eight times as large.
 @example("nvlink", 400, "float32", 1 << 20, 1 << 16, 8)  # Each row outgrows the table's slot.
 def test_every_plan_fits(table, most_blocks, dtype, tokens, hidden, world):
@@ -40,7 +41,11 @@ def test_every_plan_fits(table, most_blocks, dtype, tokens, hidden, world):
     launch = Launch(message, "sum", 0, plan)
     variant = launch.variant
     blocks = launch.blocks(variant.threads)
-    assert 1 <= blocks - launch.kernel.header_blocks <= tokens and blocks <= most_blocks
+    workers, planned = blocks - launch.kernel.header_blocks, plan.lanes * plan.ctas_per_lane
+    assert workers >= 1 and blocks <= most_blocks
+    if workers > tokens:  # Each row is spread, and every block has a tray.
+        assert workers in (2 * tokens, 4 * tokens) and workers <= min(planned - 3, 96)
+        assert row <= workers // tokens * variant.batch_bytes < 2 * row
 
     padded = tokens * round_up(row, 16)
     if plan.kernel == "push_norm":
@@ -49,6 +54,6 @@ def test_every_plan_fits(table, most_blocks, dtype, tokens, hidden, world):
         turns = divide_up(padded, world * variant.chunk_bytes)
         assert turns * variant.chunk_bytes <= variant.mailbox_bytes // 2
     else:
-        own = launch.kernel.arguments(message, plan.lanes, plan.slot_bytes)
+        own = launch.kernel.arguments(message, plan.lanes, plan.slot_bytes, variant.threads)
         assert own["ring_lanes"] == blocks and own["slot_bytes"] == own["slot_rows"] * row > 0
         assert blocks * world * own["slot_bytes"] <= layout.RING_BYTES

@@ -143,7 +143,7 @@ def run_norms(comm, device, *cases):
 @st.composite
 def norm_cases(draw, dtype, most_tokens, most_hidden):
     kernel = draw(st.sampled_from(KERNELS))
-    plan = {"kernel": kernel, "lanes": draw(st.integers(1, 3))}
+    plan = {"kernel": kernel, "lanes": draw(st.sampled_from([1, 2, 3, 19]))}
     if kernel == "staged_norm":
         plan["slot_bytes"] = draw(st.sampled_from([256, 512, 32768]))
     output = draw(st.sampled_from(OUTPUTS))

@@ -28,6 +28,11 @@ class TinySession(session.Session):
         return super().time_call(case._replace(count=8 + case.count % 2), ranks, kernel, **where)
 
 
+@pytest.fixture(autouse=True)
+def no_nccl(monkeypatch):
+    monkeypatch.setattr(serving, "nccl_shares_a_gpu", lambda: False)
+
+
 @pytest.fixture
 def tiny(monkeypatch):
     monkeypatch.setattr(session, "_BYTES_OF_ALL_RANKS", 64 * KiB)
@@ -101,7 +106,7 @@ def test_serving_figures_are_held_against_the_best_peer_and_a_cliff_is_found(tmp
 
     assert measure(Priced("0"), tmp_path, ["addressable", "evenness"]) == 0
     rows = {f["name"]: f for f in load(tmp_path / "addressable.json")["figures"]}
-    assert rows["8 ranks, 1 tokens, addressable"]["target"] == pytest.approx(1.3 * 2.41)
+    assert rows["8 ranks, 1 tokens, addressable"]["target"] == pytest.approx(1.4 * 2.41)
     over = [f for f in load(tmp_path / "evenness.json")["figures"] if f["value"] > f["target"]]
     assert [(f["row"][0], f["at"]) for f in over] == [("3", "16 x 2880")] * 2
     page = tmp_path / "page.md"
@@ -120,12 +125,27 @@ def test_the_fused_call_is_held_against_its_peers_and_the_calls_that_it_replaces
 
     monkeypatch.setattr(serving, "time_unfused", lambda _, case, ranks: {"value": 2.0 * ranks})
     assert measure(Priced("0"), tmp_path, ["fused", "unfused"]) == 0
-    assert load(tmp_path / "fused.json")["figures"][0]["target"] == pytest.approx(1.3 * 1.64)
+    assert load(tmp_path / "fused.json")["figures"][0]["target"] == pytest.approx(1.25 * 1.64)
     page = tmp_path / "page.md"
     page.write_text("<!-- in brief --><!-- benchmark: fused unfused -->\n<!-- /benchmark -->\n")
     render(tmp_path, page)
     assert "| 8 | yali_numba | **3.00** |" in page.read_text()
     assert "takes 0.19 to 0.75 times as long" in page.read_text()
+
+
+def test_wide_rows_show_nccl_and_drawn_widths_are_held_against_as_many_bytes(tmp_path, monkeypatch):
+    class Priced(session.Session):
+        def time_call(self, case, ranks, kernel, arrays=""):
+            return {"value": 9.0 if kernel else 3.0 if case.hidden < 2048 else 2.0}
+
+    monkeypatch.setattr(serving, "nccl_shares_a_gpu", lambda: True)
+    assert measure(Priced("0"), tmp_path, ["fused_wide", "widths"]) == 0
+    page = tmp_path / "page.md"
+    page.write_text("<!-- in brief --><!-- benchmark: fused_wide widths --><!-- /benchmark -->")
+    render(tmp_path, page)
+    assert "| 8 | NCCL, then our norm | 9.00 |" in page.read_text()
+    assert "2048 up take 1.00 times" in page.read_text() and "ones take 1.50" in page.read_text()
+    assert sum(bool(hidden & hidden - 1) for _, hidden in serving.drawn_shapes()) > 15
 
 
 def test_a_fused_call_is_timed_in_graphs_with_a_comm_per_rank(tiny):

@@ -26,7 +26,7 @@ class Toy(KernelSpec):
     def default_lanes(self, message):
         return 2
 
-    def arguments(self, message, blocks, slot_bytes):
+    def arguments(self, message, blocks, slot_bytes, threads):
         return {"inbox_bytes": self.capacity(message)}
 
 

@@ -9,7 +9,7 @@ from yali_numba.device.rows import write_residual
 
 
 @ptx.device
-def accumulate(variant, index, offset, residuals):
+def accumulate(variant, call, offset, residuals):
     """It needs nothing of the whole row."""
 
 

@@ -1,7 +1,8 @@
 """What push_norm and push2_norm share: which rows a block has, and its loops over them.
 
-A block has whole rows, since a norm needs all of one. It sends all of them before it waits for any.
-No more blocks are launched than there are rows. With none, one block finds a row of no bytes.
+A block has whole rows, since a norm needs all of one, unless a row is spread over several blocks.
+It sends all of them before it waits for any. No block is launched without a row. If there are no
+rows, one block finds a row of no bytes.
 """
 
 from typing import Any
@@ -25,6 +26,7 @@ from .lifecycle import (
 from .mailbox import Vectors, in_rank_order, put_batch
 from .ptx import device
 from .rows import (
+    first_in_segment,
     first_offset,
     in_row,
     is_aligned,
@@ -33,6 +35,7 @@ from .rows import (
     read_batch,
     write_residual,
 )
+from .segments import first_row, in_segment
 from .vectors import Vector
 
 # All that mailboxes hold is within this. A mask with it tells the compiler that 32 bits will do.
@@ -42,15 +45,17 @@ LOW_31_BITS = (1 << 31) - 1
 @device
 def run_call(variant: Variant, call: NormCall, exchange: Any) -> None:
     """`exchange` does a block's part, and gives the call's number and whether all went well."""
-    if cuda.blockIdx.x == workers():
+    if ptx.reread_block() == workers():
         # One extra block swaps headers, so that the data does not wait for them. If they differ,
         # it fails the call and overwrites whatever the others have made of the peers' data.
         number = begin_call(variant, call)
         ok = meet_peer(variant, call, number, True).agreed
-    elif is_aligned(call):
-        number, ok = exchange(variant, ptx.with_aligned(call, True))
+    elif is_aligned(call) & (call.spread == 0):
+        number, ok = exchange(variant, ptx.specialised(call, True, 0))
+    elif is_aligned(call) & (call.spread != 0):
+        number, ok = exchange(variant, ptx.specialised(call, True, call.spread))
     else:
-        number, ok = exchange(variant, ptx.with_aligned(call, False))
+        number, ok = exchange(variant, ptx.specialised(call, False, call.spread))
     end_call_with(variant, call, number, ok, workers(), poison_rows)
 
 
@@ -70,9 +75,13 @@ def next_row(row: int) -> int:
 
 
 @device
-def next_in_block(call: NormCall, row: int, offset: int, step: int) -> tuple[int, int]:
+def next_in_block(
+    variant: Variant, call: NormCall, row: int, offset: int, step: int
+) -> tuple[int, int]:
     """This thread's next row and offset, `step` bytes on."""
-    return (row, offset + step) if in_row(call, offset + step) else (next_row(row), first_offset())
+    if in_segment(variant, call, offset + step):
+        return row, offset + step
+    return next_row(row), first_offset()
 
 
 @device
@@ -85,7 +94,7 @@ def padded_position(call: NormCall, row: int, offset: int) -> int:
 @device
 def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
     """Begin the call, and give its number. `mail_for` says how a vector travels."""
-    row, offset = cuda.blockIdx.x, first_offset()
+    row, offset = first_row(call), first_in_segment(variant, call)
     ptx.wait_for_last_kernel(variant)
     # Before the number is read, so that the loads overlap.
     batch = read_batch(variant, call, call.send + position(call, row, offset), offset)
@@ -94,8 +103,8 @@ def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
     admit_next_call(variant, call)
     while True:
         # The next batch is on its way while this one is sent. Past a row's end, nothing is read.
-        row_ahead, offset_ahead = next_in_block(call, row, offset, variant.batch_bytes)
-        more = has_row(call, row_ahead)
+        row_ahead, offset_ahead = next_in_block(variant, call, row, offset, variant.batch_bytes)
+        more = call.spread == 0 and has_row(call, row_ahead)
         address = call.send + position(call, row_ahead, offset_ahead)
         ahead = read_batch(variant, call, address, offset_ahead if more else call.row_bytes)
         mail = ptx.for_each_in_batch(variant, mail_for, ptx.reread(call), number, row, offset)
@@ -109,18 +118,20 @@ def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
 @device
 def finish_rows(variant: Variant, call: NormCall, number: int, add_batch: Any) -> bool:
     """`add_batch` gives a batch of the new residual, its weights, and whether its mail came."""
-    row = cuda.blockIdx.x
+    row = first_row(call)
     while has_row(call, row):
-        offset = first_offset()
+        offset = first_in_segment(variant, call)
         while True:
             call = ptx.reread(call)
             residuals, weights, ok = add_batch(variant, call, number, row, offset)
             number = number if ok else NO_CALL  # A thread that has failed waits for no more.
-            if not in_row(call, offset + variant.batch_bytes):
+            if call.spread != 0 or not in_row(call, offset + variant.batch_bytes):
                 break
             write_residual(variant, call, row, offset, residuals)
             offset += variant.batch_bytes
         variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
+        if call.spread != 0:
+            break
         row = next_row(row)
     return number != NO_CALL
 

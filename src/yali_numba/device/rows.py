@@ -11,6 +11,7 @@ from ..protocol.layout import VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .ptx import device
+from .segments import segment_start
 from .vectors import Batch, Vector, aligned, read_vector, write_vector
 
 
@@ -25,6 +26,11 @@ def is_aligned(call: NormCall) -> bool:
 def first_offset() -> int:
     """Of this thread's first vector in any row."""
     return ptx.reread_thread() * VECTOR
+
+
+@device
+def first_in_segment(variant: Variant, call: NormCall) -> int:
+    return segment_start(variant, call) + first_offset()
 
 
 @device
@@ -97,8 +103,11 @@ def write_residual(variant: Variant, call: NormCall, row: int, offset: int, batc
 
 @device
 def poison_rows(variant: Variant, call: NormCall, first: int, step: int) -> None:
-    """Fill rows first, first + step, ... of all that the call writes with NaN."""
-    row = first
+    """Fill rows first, first + step, ... of all that the call writes with NaN.
+
+    Siblings each fill the whole of their row.
+    """
+    row = first >> call.spread
     while row < call.tokens:
         offset = first_offset()
         while offset < call.row_bytes:

@@ -57,8 +57,8 @@ class Primitives:
     def reread(self, call: Call) -> Call:
         return call
 
-    def with_aligned(self, call: NormCall, aligned: bool) -> NormCall:
-        return replace(call, aligned=aligned)
+    def specialised(self, call: NormCall, aligned: bool, spread: int) -> NormCall:
+        return replace(call, aligned=aligned, spread=spread)
 
     def at_least_one(self, word: int) -> int:
         return word & WORD_MASK or 1

@@ -90,6 +90,7 @@ class EmulatorRuntime:
         variant = replace(launch.variant, threads=THREADS)
         arrays = zip(launch.message.spec.arrays, buffers, strict=True)
         call = launch.call(
+            THREADS,
             can_overlap_next_call=int(2 * launch.blocks(THREADS) <= _MOST_BLOCKS),
             label=next(self._labels),
             rank=local_rank,

@@ -19,8 +19,9 @@ from ..group.base import barrier
 from ..group.join import Membership
 from ..protocol.dtypes import Dtype, as_dtype
 from ..util.log import logger
+from ..util.waiting import ends_within, held_up
 from .calls import Calls
-from .options import Options
+from .options import Options, check_timeout
 from .startup import Resources, start
 
 _STOPPED = (1,)  # stands in for the board's words once they are gone
@@ -93,7 +94,10 @@ if hasattr(os, "register_at_fork"):
 
 class Engine:
     def __init__(self, members: Membership, devices: Sequence[Any], options: Options) -> None:
-        _release_orphans()
+        if all(orphan.runtime.synchronous for orphan in _orphans):
+            _release_orphans()  # These wait for no GPU, and may call MPI.
+        elif not ends_within(check_timeout(options.timeout), _release_orphans):
+            raise held_up(options.timeout)
         self._resources = start(members, devices, options)
         self._group, self.runtime, routes, self._nccl, _, self.why_table = self._resources
         self.calls = Calls(self._group.ranks, self.runtime, routes, self._nccl)

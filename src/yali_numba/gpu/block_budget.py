@@ -7,7 +7,8 @@ On separate GPUs, block i waits only for the peers' blocks up to i, and GPUs sta
 So a call is stuck only while some rank's GPU is full and holds none of it. A stuck call of R ranks
 that has seats on r full GPUs is thus in flight on r + 1 of them, and r is below R. `seats_for`
 keeps its seats there below (r + 1) sixths of a GPU. So if those GPUs are all full, one of them has
-more than six calls in flight.
+more than six calls in flight. This says nothing of the caller's own kernels, which may need more
+room than a seat.
 """
 
 import secrets
@@ -144,10 +145,10 @@ def _count(gpus: Sequence[Gpu], change: int) -> None:
 def crowding(gpus: Sequence[Gpu]) -> str:
     """For a timeout's message. Replays are hidden from the host, so it cannot be sure."""
     gpu = max(gpus, key=_open.__getitem__)
-    if _open[gpu] <= IN_FLIGHT:
+    if _open[gpu] <= 2:  # One call waits on only some of the multiprocessors.
         return ""
     return (
         f". Or else too many calls were in flight: GPU {gpu.index} has {_open[gpu]} open Comms, "
-        f"and calls of more than {IN_FLIGHT} at once can keep each other from starting; put some "
-        "of them on one stream"
+        f"and calls of more than {IN_FLIGHT} at once can keep each other from starting, as fewer "
+        "can a kernel that needs a whole multiprocessor; put some of them on one stream"
     )

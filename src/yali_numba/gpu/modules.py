@@ -10,11 +10,10 @@ from ..errors import YaliError
 from ..kernels import spec_of
 from ..protocol.variant import Variant
 from ..util.log import logger
-from ..util.waiting import ends_within
+from ..util.waiting import ends_within, held_up
 from .blocks import resident_blocks
 from .device import Gpu
 from .driver import LAUNCH_LOCK, DriverError, beside_any_capture, checked, cu
-from .streams import held_up
 
 _ALL_SHARED = 100  # percent
 

@@ -36,6 +36,10 @@ def lend(array: Any, is_back: Callable[[], bool]) -> None:
         _lent.append((array, is_back))
 
 
+def has_dropped() -> bool:
+    return bool(_dropped or _lent)
+
+
 def collect() -> None:
     with LAUNCH_LOCK:
         _lent[:] = [loan for loan in _lent if not loan[1]()]

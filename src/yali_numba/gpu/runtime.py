@@ -20,6 +20,7 @@ from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
 from ..util.log import is_set, logger, switched_on
+from ..util.waiting import ends_within, held_up
 from . import memory, modules, peer_memory
 from .block_budget import crowding, half_of_gpus, take_budget
 from .device import open_gpu
@@ -65,7 +66,8 @@ class GpuRuntime:
         self.askable_blocks = half_of_gpus(self.topology)
         if self.checks_links:
             together(group, "compiled", partial(modules.load, self.gpus, [LINK_CHECK], timeout))
-        peer_memory.collect()
+        if peer_memory.has_dropped() and not ends_within(timeout, peer_memory.collect):
+            raise held_up(timeout)
         self._undo = ExitStack()
         try:
             self._budget = take_budget(group, self.gpus, self.topology, self._undo)
@@ -204,6 +206,7 @@ class GpuRuntime:
         def calls_for(one: Launch) -> list[Call]:
             return [
                 one.call(
+                    one.variant.threads,
                     can_overlap_next_call=int(self._budget.admits_next_early(one)),
                     rank=local_rank,
                     workspaces=self.workspaces.addresses[index],

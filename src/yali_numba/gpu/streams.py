@@ -7,8 +7,7 @@ from typing import Any
 
 from ..buffers.arguments import per_rank
 from ..buffers.arrays import LEGACY_STREAM, Buffer, Stream, is_handle
-from ..errors import CommTimeout
-from ..util.waiting import nap
+from ..util.waiting import held_up, nap
 from .device import Gpu
 from .driver import DriverCall, beside_any_capture, call_all, checked, cu, current_context
 from .green import is_green_on
@@ -151,13 +150,6 @@ def finish(gpu: Gpu, stream: int, seconds: float) -> None:
                 raise held_up(seconds)
             if waited > SPIN_SECONDS:
                 nap(NAP_SECONDS)
-
-
-def held_up(seconds: float) -> CommTimeout:
-    return CommTimeout(
-        f"set-up waited {seconds:g} s for a GPU, on which a kernel may be waiting for something "
-        "else, as a posted receive does; make the Comm before that, or pass a longer timeout"
-    )
 
 
 def capture_of(handle: int) -> int | None:

@@ -26,6 +26,7 @@ from .streams import CallOrder, finish, mark_time
 FLAG_SECONDS = 1.0
 BLOCKS = 32
 STEP = PAGE
+_LAPS = 3
 # In the order of blame: a write that went wrong also reads back wrong.
 _COMPLAINTS = {
     FLAG_LATE: "writes from rank {peer} to rank {rank} did not arrive",
@@ -72,21 +73,22 @@ class Links:
                 faults += self._run(replace(call, writes=0, timeout_ns=0))[0]
             if faults:
                 raise self._error(min(faults))
-        _, seconds = self._run(replace(first, compares=0))
-        return WORKSPACE_BYTES / seconds
+        # Each rank's best, since a pause of its host or another kernel only adds time.
+        laps = [self._run(replace(first, compares=0))[1] for _ in range(_LAPS)]
+        return WORKSPACE_BYTES / float(max(map(min, zip(*laps, strict=True))))
 
     def _error(self, fault: Fault) -> LinkFault:
         rank, peer = (self.group.members[local_rank] for local_rank in fault[1:])
         complaint = _COMPLAINTS[fault[0]].format(rank=rank, peer=peer)
         return LinkFault(f'over transport "{self.transport}", {complaint}', ranks={rank, peer})
 
-    def _run(self, call: LinkCall) -> tuple[list[Fault], float]:
-        """One launch on every rank: what all of them saw, and the longest that any took."""
+    def _run(self, call: LinkCall) -> tuple[list[Fault], list[float]]:
+        """One launch on every rank: what all of them saw, and the seconds that each took."""
         barrier(self.group, "links: ready")
         ours = together(self.group, "links: run", lambda: self._run_here(call))
         everyone = gather(self.group, "links: found", ours)
         faults = [tuple(fault) for found, _ in everyone for fault in found]
-        return faults, max(seconds for _, seconds in everyone)
+        return faults, [seconds for _, seconds in everyone]
 
     def _run_here(self, call: LinkCall) -> list[tuple[list[Fault], float]]:
         with ExitStack() as undo:

@@ -19,7 +19,15 @@ from ..device.row_exchange import (
     send_rows,
     sum_of,
 )
-from ..device.rows import first_offset, in_row, position, read_in_row, read_residual, write_in_row
+from ..device.rows import (
+    first_in_segment,
+    in_row,
+    position,
+    read_in_row,
+    read_residual,
+    write_in_row,
+)
+from ..device.segments import first_row
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -61,7 +69,7 @@ def mail_to_owner(
 @device
 def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
     """Between the shots. These sums are added to the residual now, to keep them nowhere."""
-    row, offset = cuda.blockIdx.x, first_offset()
+    row, offset = first_row(call), first_in_segment(variant, call)
     while has_row(call, row) and in_row(call, offset):
         call = ptx.reread(call)
         owner, mail_offset = route(variant, call, number, row, offset)
@@ -77,7 +85,7 @@ def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
             empty_all(variant, call, mail_offset)
             residual = ptx.add_vectors(variant, total, residual)
             write_in_row(variant, 0, call, call.new_residual + at, offset, (residual,))
-        row, offset = next_in_block(call, row, offset, variant.tile_bytes)
+        row, offset = next_in_block(variant, call, row, offset, variant.tile_bytes)
     return True
 
 
@@ -113,5 +121,5 @@ def receive_batch(
     weights = variant.norm.read_weights(variant, call, offset)
     sums, ok = take_batch(variant, call, mail)
     residuals = ptx.for_each_in_batch(variant, add_mail, mail, sums, residuals)
-    ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
+    variant.norm.accumulate(variant, call, offset, residuals)
     return residuals, weights, ok

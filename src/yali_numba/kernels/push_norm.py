@@ -10,7 +10,15 @@ from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no
 from ..device.mailbox import Mail, mailbox_offset, put_batch, take_batch
 from ..device.ptx import device
 from ..device.row_exchange import finish_rows, padded_position, run_call, send_rows, sum_of, workers
-from ..device.rows import add_residual, first_offset, in_row, position, read_batch, read_residuals
+from ..device.rows import (
+    add_residual,
+    first_in_segment,
+    in_row,
+    position,
+    read_batch,
+    read_residuals,
+)
+from ..device.segments import first_row
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -23,7 +31,8 @@ def push_norm(variant: Variant, call: NormCall) -> None:
 
 @device
 def exchange_in_one_shot(variant: Variant, call: NormCall) -> tuple[int, bool]:
-    if call.aligned and call.tokens == workers() and not in_row(call, variant.batch_bytes):
+    fits = call.tokens == workers() and not in_row(call, variant.batch_bytes)
+    if call.aligned and (call.spread != 0 or fits):
         return exchange_one_batch(variant, call)
     number = send_rows(variant, call, mail_with_all)
     return number, finish_rows(variant, call, number, add_batch)
@@ -32,7 +41,7 @@ def exchange_in_one_shot(variant: Variant, call: NormCall) -> tuple[int, bool]:
 @device
 def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
     """The whole kernel with no loop, for a block that has only this: a step of decoding."""
-    row, offset = cuda.blockIdx.x, first_offset()
+    row, offset = first_row(call), first_in_segment(variant, call)
     ptx.wait_for_last_kernel(variant)
     # Before the number is read, so that the loads overlap.
     ours = read_batch(variant, call, call.send + position(call, row, offset), offset)
@@ -71,7 +80,7 @@ def add_sums(
     theirs, ok = take_batch(variant, call, mail)
     sums = ptx.for_each_in_batch(variant, sum_vector, call, theirs, ours)
     residuals = ptx.for_each_in_batch(variant, add_residual, sums, residuals)
-    ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
+    variant.norm.accumulate(variant, call, offset, residuals)
     return residuals, weights, ok
 
 

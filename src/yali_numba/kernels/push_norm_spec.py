@@ -4,7 +4,14 @@ from typing import ClassVar
 
 from ..collectives import Message
 from ..protocol.call import NormCall
-from ..protocol.layout import MAX_BLOCKS, NORM_SHARED_BYTES, VECTOR, mailbox_bytes
+from ..protocol.layout import (
+    MAX_BLOCKS,
+    MAX_SEGMENTS,
+    MAX_SPREAD_BLOCKS,
+    NORM_SHARED_BYTES,
+    VECTOR,
+    mailbox_bytes,
+)
 from ..protocol.variant import Variant
 from ..util.sizes import KiB, divide_up, round_up
 from .push_spec import Push
@@ -17,6 +24,7 @@ class Norm(KernelSpec):
     collective = "allreduce_rmsnorm"
     steps: ClassVar = {
         "accumulate": ("reduce", "sum the squares"),
+        "swap": ("wait", "swap with the row's other blocks"),
         "normalise_last": ("reduce", "normalise a row"),
     }
 
@@ -24,14 +32,28 @@ class Norm(KernelSpec):
         """A block moves a row of 4096 16-bit elements at once."""
         return 8 * KiB // (self.threads(world) * VECTOR)
 
-    def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
+    def arguments(
+        self, message: Message, blocks: int, slot_bytes: int, threads: int
+    ) -> dict[str, int]:
         row_bytes = message.row_bytes if message.tokens else 0
-        return {"tokens": message.tokens, "row_bytes": row_bytes, "aligned": False}
+        spread = self._spread(message, blocks, threads) if self.spreads else 0
+        return {"tokens": message.tokens, "row_bytes": row_bytes, "spread": spread, "aligned": 0}
+
+    def _spread(self, message: Message, blocks: int, threads: int) -> int:
+        """Rows are spread if each batch of every row can have a block of its own.
+
+        Siblings wait for each other, and so may hold seats on a GPU where the call cannot go on.
+        The grid leaves that many of the plan's blocks unused.
+        """
+        batches = divide_up(message.row_bytes, self.batch(message.world) * threads * VECTOR)
+        spread, room = (batches - 1).bit_length(), blocks - (MAX_SEGMENTS - 1)
+        fits = 0 < message.tokens << spread <= min(room, MAX_SPREAD_BLOCKS)
+        return spread if fits and batches <= MAX_SEGMENTS else 0
 
 
 class PushNorm(Norm):
     name, call_type = "push_norm", NormCall
-    header_blocks = 1
+    header_blocks, spreads = 1, True
     one_shot = True
     trace_bytes = 256
     steps: ClassVar = Norm.steps | {
@@ -72,7 +94,8 @@ class PushNorm(Norm):
         return divide_up(self._rows_at_most(message), lanes)
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:
-        return in_even_turns(max(1, message.tokens), blocks)
+        segments = message.tokens << self._spread(message, blocks, threads)
+        return in_even_turns(max(1, segments), blocks)
 
 
 class Push2Norm(PushNorm):

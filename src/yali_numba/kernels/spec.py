@@ -36,6 +36,7 @@ class KernelSpec:
     # block's work once the headers have matched.
     body = ""
     one_shot = False  # whether its traffic goes by `rank_bytes`, whatever the collective
+    spreads = False  # whether several of its blocks may share a row
     # Sizes that take it through all its steps, on a GPU and on the emulator, and for a picture.
     check_bytes, emulated_check_bytes, trace_bytes = 128 * KiB, 1 * KiB, 64
     # For a trace, by function: whether it is a "copy", "reduce", "wait" or "signal", and a label.
@@ -78,7 +79,9 @@ class KernelSpec:
         """How many of a plan's blocks have work. No others are launched."""
         return min(blocks, divide_up(message.rank_bytes, threads * VECTOR))
 
-    def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
+    def arguments(
+        self, message: Message, blocks: int, slot_bytes: int, threads: int
+    ) -> dict[str, int]:
         """What its `call_type` adds to `Call`, other than arrays."""
         return {}
 

@@ -92,9 +92,9 @@ def finish_round(variant: Variant, given: RingNormCall, first: int) -> None:
 def finish_row(variant: Variant, call: RingNormCall, row: int, sums: int) -> None:
     """`sums` is in send, or in a slot, where rows are as well aligned as their length."""
     if is_aligned(call):
-        add_and_normalise(variant, ptx.with_aligned(call, True), row, sums)
+        add_and_normalise(variant, ptx.specialised(call, True, 0), row, sums)
     else:
-        add_and_normalise(variant, ptx.with_aligned(call, False), row, sums)
+        add_and_normalise(variant, ptx.specialised(call, False, 0), row, sums)
 
 
 @device
@@ -104,7 +104,7 @@ def add_and_normalise(variant: Variant, call: RingNormCall, row: int, sums: int)
         reduced = read_batch(variant, call, sums + offset, offset)
         residuals = read_residuals(variant, call, row, offset)
         residuals = ptx.for_each_in_batch(variant, add_residual, reduced, residuals)
-        ptx.for_each_in_batch(variant, variant.norm.accumulate, offset, residuals)
+        variant.norm.accumulate(variant, call, offset, residuals)
         if not in_row(call, offset + variant.batch_bytes):
             break
         write_residual(variant, call, row, offset, residuals)

@@ -19,15 +19,17 @@ class StagedNorm(Norm, Staged):
         return max(super().shared_bytes(variant), NORM_SHARED_BYTES)
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:
-        return self.arguments(message, blocks, slot_bytes)["ring_lanes"]
+        return self.arguments(message, blocks, slot_bytes, threads)["ring_lanes"]
 
-    def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
+    def arguments(
+        self, message: Message, blocks: int, slot_bytes: int, threads: int
+    ) -> dict[str, int]:
         """A slot holds whole rows: at least one, even if there is then room for fewer lanes."""
         share, row = divide_up(message.tokens, message.world), message.row_bytes
         lanes = min(blocks, RING_BYTES // (message.world * max(row, slot_bytes)))
         pieces = round_up(divide_up(max(1, share), max(1, slot_bytes // row)), lanes)
         rows = divide_up(max(1, share), pieces)
-        return super().arguments(message, blocks, slot_bytes) | {
+        return super().arguments(message, blocks, slot_bytes, threads) | {
             "slot_bytes": rows * row,
             "ring_lanes": min(lanes, divide_up(max(1, share), rows)),
             "share_rows": share,

@@ -18,10 +18,12 @@ class Staged(Stream):
         return STAGING + STAGES * variant.world * variant.tile_bytes
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:
-        piece = self.arguments(message, blocks, slot_bytes)["slot_bytes"]
+        piece = self.arguments(message, blocks, slot_bytes, threads)["slot_bytes"]
         return min(blocks, divide_up(message.share_bytes, piece))
 
-    def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
+    def arguments(
+        self, message: Message, blocks: int, slot_bytes: int, threads: int
+    ) -> dict[str, int]:
         """Slots shrink until all rounds are alike, since a short one pays for the same barriers."""
         share = max(1, message.share_bytes)
         pieces = round_up(divide_up(share, slot_bytes), blocks)

@@ -32,7 +32,9 @@ class Stream(KernelSpec):
         sources = variant.world if variant.scatters else variant.sources
         return STAGING + STAGES * sources * variant.tile_bytes
 
-    def arguments(self, message: Message, blocks: int, slot_bytes: int) -> dict[str, int]:
+    def arguments(
+        self, message: Message, blocks: int, slot_bytes: int, threads: int
+    ) -> dict[str, int]:
         return {"slot_bytes": slot_bytes, "ring_lanes": blocks}
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:

@@ -92,7 +92,12 @@ class Nccl:
         self._nccl: Any = _import_bindings()
         with gpus[0].current():
             led = [team for team in teams if team.members[0] in self._ranks]
-            return {team.name: bytes(self._nccl.get_unique_id()).hex() for team in led}
+            try:
+                return {team.name: bytes(self._nccl.get_unique_id()).hex() for team in led}
+            except self._nccl.NCCLError as error:
+                raise YaliError(
+                    f"NCCL did not start ({error}); NCCL_DEBUG=WARN shows why"
+                ) from error
 
     def _join(self, team: Team, unique: bytes) -> None:
         join, size = self._nccl.comm_init_rank_scalable, len(team.members)

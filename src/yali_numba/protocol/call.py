@@ -45,6 +45,7 @@ class NormCall(Call):
     token_scales: int
     tokens: int
     row_bytes: int  # of `send`; 0 if it has no rows
+    spread: int  # A row has 2 to this power of blocks.
     eps: int  # the bits of a float32, as the next is
     weight_bias: int
     aligned: bool  # whether rows are all whole vectors; the kernel finds that out, and sets it

@@ -77,7 +77,13 @@ TICKET_SHIFT = MAX_BLOCKS.bit_length()
 TICKETS_PER_CALL = 1 << TICKET_SHIFT
 RUNNING = TICKET + WORD  # 0 between launches; see device/turns.py
 LANE_ORIGINS = LINE  # [lane]: slots that the lane has filled over all calls
-REGION_SHIFTS = LANE_ORIGINS + MAX_LANES * WORD  # [region][peer]: its address, less ours
+# Zero between calls: [block][partner][place]; see device/segments.py
+TRAYS = LANE_ORIGINS + MAX_LANES * WORD
+MAX_SPREAD_BLOCKS, MAX_SEGMENTS = 96, 4
+LAST_PLACE = 256  # Those before it are one for each thread.
+TRAY_WORDS = LAST_PLACE + LINE // WORD
+# [region][peer]: its address, less ours
+REGION_SHIFTS = TRAYS + MAX_SPREAD_BLOCKS * (MAX_SEGMENTS - 1) * TRAY_WORDS * WORD
 MAX_REGIONS = 4096
 STATE_BYTES = REGION_SHIFTS + MAX_REGIONS * MAX_RANKS * WORD
 
@@ -119,4 +125,5 @@ STAGES = 3
 COLUMNS = 256
 SQUARES = STAGING  # [column]
 MAXIMA = SQUARES + COLUMNS * FLOAT  # [thread]
-NORM_SHARED_BYTES = MAXIMA + COLUMNS * FLOAT
+ROW_MAXIMUM = MAXIMA + COLUMNS * FLOAT
+NORM_SHARED_BYTES = ROW_MAXIMUM + FLOAT

@@ -59,14 +59,15 @@ class Launch(NamedTuple):
             busy = max(busy, fallback.blocks(threads))
         return busy + self.kernel.header_blocks
 
-    def call(self, **of_rank: int) -> Call:
+    def call(self, threads: int, **of_rank: int) -> Call:
         """One rank's arguments. Arrays that `of_rank` leaves out are private, and at address 0."""
         message, signed = self.message, self.signed_as or self.plan
         settings = {name: getattr(signed, name) for name in KERNELS[signed.kernel].settings}
         dtype = message.dtype.name if message.dtype.name in NAMED_DTYPES else None
         what = message.collective, signed.kernel, dtype, message.rank_bytes
         low, high = Signature(*what, self.op, self.root, hidden=message.hidden, **settings).pack()
-        own = self._own_arguments() | (self.fallback._own_arguments() if self.fallback else {})
+        own = self._own_arguments(threads)
+        own |= self.fallback._own_arguments(threads) if self.fallback else {}
         own |= {array.name: 0 for array in message.spec.arrays} | dict(self.scalars)
         return self.kernel.call_type(
             nbytes=message.rank_bytes,
@@ -77,6 +78,6 @@ class Launch(NamedTuple):
             **own | {"send_region": PRIVATE, "recv_region": PRIVATE, "label": 0} | of_rank,
         )
 
-    def _own_arguments(self) -> dict[str, int]:
-        plan = self.plan
-        return self.kernel.arguments(self.message, plan.lanes * plan.ctas_per_lane, plan.slot_bytes)
+    def _own_arguments(self, threads: int) -> dict[str, int]:
+        planned = self.plan.lanes * self.plan.ctas_per_lane
+        return self.kernel.arguments(self.message, planned, self.plan.slot_bytes, threads)

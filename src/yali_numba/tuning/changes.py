@@ -5,20 +5,21 @@ those that are nearer to it than to the next, by ratio.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 
 from ..collectives import COLLECTIVES, Message
+from ..dispatch.chooser import Chooser
 from ..dispatch.plan import NCCL, Plan, nccl_plan
+from ..dispatch.table import Table
 from ..kernels import KERNELS
 from ..util.sizes import KiB, MiB, round_up
-from .timer import Busy, SetUpTimer
+from .timer import SetUpTimer
 from .tuner import Entry, Timed, Tuning
 
 GAIN = 1.1
-# A plan's time that is this far off when it is taken again shows other work on the GPU.
-_DRIFT = 1.3
 _SPEAKS_FOR_ALL_ABOVE = 8 * MiB  # The link alone decides the time of such a call.
 FOR_NCCL = "allreduce", "allreduce_rmsnorm", "reduce_scatter", "allgather"
 
@@ -32,49 +33,68 @@ def for_ordinary_arrays(plan: Plan) -> Plan:
 
 def changes(timer: SetUpTimer, tuning: Tuning) -> Sections:
     sections: Sections = {}
-    repeats: list[float] = []
     for collective in dict.fromkeys(spec.collective for spec in KERNELS.values()):
         for nbytes, span in _spans(list(tuning.best)):
-            message = timer.message(collective, nbytes)
-            able = COLLECTIVES[collective].kernels
-            row = {name: best for name, best in tuning.best[nbytes].items() if name in able}
-            shipped = timer.chooser.choose(message, {})
-            plan = _best_plan(timer, nbytes, shipped, row, repeats)
-            if (plan, plan.fallback) != (shipped, shipped.fallback):
-                for section, entry in _entries(message, plan, span):
+            message, able = timer.message(collective, nbytes), COLLECTIVES[collective].kernels
+            row = [best for name, best in tuning.best[nbytes].items() if name in able]
+            if plan := _better_plan(timer, message, row):
+                for section, entry in _entries(message, plan, _bounded(timer, message, span)):
                     sections.setdefault(section, []).append(entry)
-    if 3 * sum(not 1 / _DRIFT < ratio < _DRIFT for ratio in repeats) > len(repeats):
-        raise Busy("times did not repeat, so other work is using a GPU")
+    timer.check_repeats()
     return sections
 
 
-def _best_plan(
-    timer: SetUpTimer, nbytes: int, shipped: Plan, row: Mapping[str, Timed], repeats: list[float]
-) -> Plan:
-    def contest(holder: Timed, rival: Timed) -> Timed:
-        again = timer.time(nbytes, rival.plan)
-        repeats.append(again / rival.microseconds)
-        return Timed(rival.plan, again) if again * GAIN < holder.microseconds else holder
+def _better_plan(timer: SetUpTimer, message: Message, row: Sequence[Timed]) -> Plan | None:
+    """One that gains a tenth on one kind of array, and loses less than that on the other."""
+    time = cache(partial(timer.time, message.nbytes))
 
-    def timed(plan: Plan) -> Timed:
-        return Timed(plan, timer.time(nbytes, plan))
+    def times(plan: Plan) -> tuple[float, float]:
+        ordinary = for_ordinary_arrays(plan)
+        return time(ordinary), time(plan if timer.has_direct_kernels else ordinary)
 
-    fastest = sorted(row.values(), key=lambda best: best.microseconds)
+    held = times(timer.chooser.choose(message, {}))
+    fastest = sorted(row, key=lambda best: best.microseconds)
     own = next(best for best in fastest if not KERNELS[best.plan.kernel].direct)
-    own = contest(timed(for_ordinary_arrays(shipped)), own)
-    direct = next((best for best in fastest if KERNELS[best.plan.kernel].direct), None)
-    if direct is None:
-        return shipped if own.plan == for_ordinary_arrays(shipped) else own.plan
-    if shipped.fallback:  # A direct kernel holds this size, and so must lose by a tenth.
-        direct = contest(timed(shipped), direct)
-        if own.microseconds * GAIN < direct.microseconds:
-            return own.plan
-    elif contest(own, direct) is own:
-        return own.plan
-    if not KERNELS[own.plan.kernel].ring_per_lane:
-        return replace(direct.plan, fallback=own.plan)
-    # Such a fallback runs on the direct kernel's grid, and ordinary arrays come first.
-    return replace(own.plan, kernel=direct.plan.kernel, fallback=own.plan)
+    if own.microseconds * GAIN > held[0] and fastest[0].microseconds * GAIN > held[1]:
+        return None
+    chosen, least = None, math.inf
+    for wanted in _ways_to_join(own.plan, fastest[0].plan):
+        plan = _as_planned(timer.chooser, message, wanted)
+        ratios = [new / old for new, old in zip(times(plan), held, strict=True)]
+        cost = ratios[0] ** 2 * ratios[1]  # Ordinary arrays count twice.
+        if min(ratios) * GAIN < 1 and max(ratios) < GAIN and cost < least:
+            chosen, least = plan, cost
+    return chosen
+
+
+def _ways_to_join(own: Plan, fastest: Plan) -> list[Plan]:
+    """`own` is the best for ordinary arrays. If another is faster, that one is direct."""
+    if fastest == own:
+        return [own]
+    if not KERNELS[own.kernel].ring_per_lane:
+        return [replace(fastest, fallback=own)]
+    # Such a fallback runs on the direct kernel's grid, so one of the two must give way.
+    grids = own, replace(fastest, slot_bytes=own.slot_bytes)
+    return [own, *(replace(grid, kernel=fastest.kernel, fallback=own) for grid in grids)]
+
+
+def _as_planned(chooser: Chooser, message: Message, wanted: Plan) -> Plan:
+    """What a table that asks for this plan gives, once that is cut to fit."""
+    sections = dict(chooser.table.sections)
+    for section, entry in _entries(message, wanted, {}):
+        sections[section] = entry, *sections[section]
+    return replace(chooser, table=Table("", sections)).choose(message, {})
+
+
+def _bounded(timer: SetUpTimer, message: Message, span: Entry) -> Entry:
+    """Beyond the sizes that were timed, the shipped table's next change of kernel stands."""
+    chooser, last = timer.chooser, span.get("up_to")
+    kernel = chooser.choose(message, {}).kernel
+    for bound in sorted(chooser.table.bounds()) if last is None else ():
+        above = message._replace(nbytes=bound + 1)
+        if bound >= message.nbytes and chooser.choose(above, {}).kernel != kernel:
+            return {**span, "up_to": bound}
+    return span
 
 
 def _entries(message: Message, plan: Plan, span: Entry) -> Iterator[tuple[str, Entry]]:

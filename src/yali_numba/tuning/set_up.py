@@ -35,9 +35,11 @@ _HOST_WON = "host memory was faster"
 
 def connect(group: Group, runtime: GpuRuntime, transport: str) -> None:
     """Collective: as `runtime.connect`, but "auto" follows an earlier timing."""
-    verdict = kept.read(group, _verdict_path(runtime)) if transport == "auto" else None
+    path = _verdict_path(runtime)
+    verdict = kept.read(group, path) if transport == "auto" else None
     runtime.connect("host" if verdict and verdict.startswith(_HOST_WON) else transport)
-    runtime.why_transport = runtime.why_transport or verdict or ""
+    if verdict and not runtime.why_transport:
+        runtime.why_transport = f"{verdict}; kept in {path}"
 
 
 def _verdict_path(runtime: GpuRuntime) -> Path:
@@ -62,9 +64,9 @@ class SetUp:
         if 0 in self._group.local_ranks:
             logger.warning("exact is off, but every call stays on our kernels: %s", cause)
 
-    def _table_path(self) -> Path:
+    def _table_path(self, extends: str) -> Path:
         with_nccl = f"-nccl{self._nccl_version}" if self._nccl_version else ""
-        return kept.path_for(self._runtime, f"-{self._runtime.transport}{with_nccl}.toml")
+        return kept.path_for(self._runtime, f"-{extends}{with_nccl}.toml")
 
     def _parse(self, text: str) -> Table:
         table = parse_table("measured here", text)
@@ -77,8 +79,8 @@ class SetUp:
     def _shipped(self) -> Chooser:
         return self._chooser(load_table(self._runtime.default_table))
 
-    def _kept_table(self) -> Table | None:
-        path = self._table_path()
+    def _kept_table(self, extends: str) -> Table | None:
+        path = self._table_path(extends)
         self.why = f"kept in {path}"
         return self._parse(text) if (text := kept.read(self._group, path)) else None
 
@@ -94,9 +96,12 @@ class SetUp:
     def table(self, transport: str) -> Table:
         """With "auto", this may also move the runtime to host memory."""
         runtime = self._runtime
-        may_move = transport == "auto" and runtime.default_table == "pcie"
-        compares = may_move and not runtime.why_transport
-        table = None if compares else self._kept_table()
+        is_slow = runtime.default_table == "pcie"
+        # Other work can only make a link seem slower, so an earlier, faster finding stands.
+        table = self._kept_table("nvlink") if is_slow else None
+        compares = is_slow and transport == "auto" and not (runtime.why_transport or table)
+        if not (table or compares):
+            table = self._kept_table(runtime.default_table)
         needs_nccl = self._nccl_version and (table is None or self._chooser(table).names_nccl)
         if needs_nccl and not self._connect_nccl():
             return self.table(transport)
@@ -107,9 +112,10 @@ class SetUp:
         try:
             timer = SetUpTimer(self._group, runtime, self._nccl, self._shipped(), undo)
             timer.most_seconds = MOST_SECONDS
-            if compares:
-                self._keep_faster_transport(timer)
-            table = (compares and self._kept_table()) or self._measure(timer)
+            verdict = self._keep_faster_transport(timer) if compares else ""
+            table = (compares and self._kept_table(runtime.default_table)) or self._measure(timer)
+            if verdict:
+                kept.write(self._group, _verdict_path(runtime), verdict)
         except Busy as error:
             table, self.why = self._shipped().table, f"as shipped, and nothing is kept: {error}"
         runtime.sync()  # So that the queues let go of the timer's streams.
@@ -127,10 +133,9 @@ class SetUp:
         gpus, timeout = self._runtime.gpus, self._runtime.board.timeout
         together(self._group, "compiled", lambda: modules.load(gpus, variants, timeout))
 
-    def _keep_faster_transport(self, timer: SetUpTimer) -> None:
-        """Over PCIe, peer access can be many times slower than host memory."""
-        runtime, peer = self._runtime, self._runtime.workspaces
-        sizes = timer.sizes
+    def _keep_faster_transport(self, timer: SetUpTimer) -> str:
+        """Over PCIe, peer access can be many times slower than host memory. Gives the verdict."""
+        runtime, peer, sizes = self._runtime, self._runtime.workspaces, timer.sizes
         by_peer = self._time_ladder(timer, sizes)
         try:
             host = runtime.open("host")
@@ -138,24 +143,27 @@ class SetUp:
             if self._group.broken or isinstance(error, CommTimeout):
                 raise
             runtime.why_transport = f"host memory could not be timed: {error}"
-            return
+            return ""
         runtime.use(host)
         try:
             by_host = self._time_ladder(timer, sizes)
         except Busy:
             runtime.use(peer)
             raise
+        runtime.use(peer)
+        # Again, or a busy moment could cost the machine its peer access for good.
+        by_peer = min(by_peer, self._time_ladder(timer, sizes))
+        timer.check_repeats()
+        verdict = "host memory was not clearly faster"
         if by_host * _HOST_GAIN < by_peer:
             verdict = _HOST_WON
+            runtime.use(host)
             runtime.discard(peer)
-        else:
-            verdict = "host memory was not clearly faster"
-            runtime.use(peer)
         runtime.why_transport = (
             f"{verdict}: a mean all-reduce took {by_peer:.0f} us by peer access, "
             f"and {by_host:.0f} us through host memory"
         )
-        kept.write(self._group, _verdict_path(runtime), runtime.why_transport)
+        return runtime.why_transport
 
     def _time_ladder(self, timer: SetUpTimer, sizes: list[int]) -> float:
         timer.chooser = chooser = self._shipped()
@@ -164,7 +172,7 @@ class SetUp:
         return statistics.geometric_mean(times)
 
     def _measure(self, timer: SetUpTimer) -> Table:
-        runtime, path = self._runtime, self._table_path()
+        runtime, path = self._runtime, self._table_path(self._runtime.default_table)
         timer.chooser = self._shipped()
         timer.search_seconds = SEARCH_SECONDS_WITH_NCCL if self._nccl_version else SEARCH_SECONDS
         sections = changes(timer, Tuner(timer, lambda stage: None).run(timer.sizes))

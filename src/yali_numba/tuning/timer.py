@@ -18,6 +18,7 @@ from ..collectives import COLLECTIVES, RMSNORM, Message
 from ..dispatch.chooser import Chooser
 from ..dispatch.overrides import from_arguments
 from ..dispatch.plan import NCCL, Plan
+from ..errors import CommTimeout, YaliError
 from ..gpu import peer_memory
 from ..gpu.runtime import GpuRuntime
 from ..gpu.streams import finish
@@ -36,6 +37,8 @@ _LADDER = (8 * KiB, 32 * KiB, 128 * KiB, 512 * KiB, 2 * MiB, 8 * MiB, 32 * MiB)
 _SLOWEST_SECONDS = 2e-3  # that the link may take for a size of the ladder
 _ARRAYS = "send", "recv", "residual", "weight"
 _REPLAYS, _REPLAY_MICROSECONDS, _MOST_CAPTURED = 3, 150, 30
+_LONGEST_MICROSECONDS = 8000
+_DRIFT = 1.3  # A time that is this far off when it is taken again shows other work on the GPU.
 
 
 class Busy(Exception):
@@ -64,7 +67,10 @@ class SetUpTimer:
     ) -> None:
         self.chooser = chooser
         self._group, self._runtime, self._nccl = group, runtime, nccl
-        self._times: dict[Hashable, dict[int, Timed]] = {}  # by grid, then size
+        self._times: dict[Hashable, Timed] = {}
+        self._repeats: list[bool] = []
+        # For a grid whose time goes by the bytes: a size, and its microseconds for each byte.
+        self._slow_rates: dict[Hashable, tuple[int, float]] = {}
         self._start = time.monotonic()
         self.search_seconds = self.most_seconds = math.inf  # from then
         make = partial(_Endpoint, undo=undo)
@@ -76,7 +82,12 @@ class SetUpTimer:
         if not fitting:
             raise Busy("a GPU has no memory free")
         self._array_bytes = fitting[-1]
-        self._arenas = self._share_arenas(undo)
+        try:
+            self._arenas = self._share_arenas(undo)
+        except YaliError as error:
+            if group.broken or isinstance(error, CommTimeout):
+                raise
+            raise Busy(error) from None
 
     @property
     def sizes(self) -> list[int]:
@@ -120,8 +131,12 @@ class SetUpTimer:
     def message(self, collective: str, nbytes: int) -> Message:
         return message_for(collective, nbytes, self._group.world_size)
 
+    @property
+    def has_direct_kernels(self) -> bool:
+        return self._runtime.transport == "peer"
+
     def plan(self, nbytes: int, kernel: str, **settings: int) -> Plan:
-        if KERNELS[kernel].direct and self._runtime.transport == "host":
+        if KERNELS[kernel].direct and not self.has_direct_kernels:
             raise ValueError(f"over host memory, {kernel} is its fallback")
         message = self.message(KERNELS[kernel].collective, max(nbytes, ROW_BYTES))
         return self.chooser.choose(message, from_arguments(kernel=kernel, **settings))
@@ -129,31 +144,49 @@ class SetUpTimer:
     def time(self, nbytes: int, plan: Plan, collective: str = "") -> float:
         """The best of a few replays: any other may include a wait for a rank's host."""
         message = self.message(collective or KERNELS[plan.kernel].collective, nbytes)
-        grid = self._grid_of(message, plan)
-        earlier = self._times.setdefault(grid, {})
+        launch = self._launch_key(message, plan)
+        earlier = self._times.get(launch)
         # No block is launched to stay idle, so many plans make the same launch.
-        if nbytes in earlier and earlier[nbytes].plan != plan:
-            return earlier[nbytes].microseconds
+        if earlier and earlier.plan != plan:
+            return earlier.microseconds
+        grid = (
+            self._runtime.transport,
+            message.collective,
+            plan.kernel,
+            plan.lanes * plan.ctas_per_lane,
+        )
+        expected = 1e6 * nbytes / self._runtime.workspaces.speed
+        if grid in self._slow_rates and nbytes >= self._slow_rates[grid][0]:
+            expected = nbytes * self._slow_rates[grid][1]
+            if expected > _LONGEST_MICROSECONDS:  # Near enough, and it would use up the time.
+                return expected
         if self._seconds() > self.most_seconds:
             raise Busy("timing took too long")
-        # A slow plan is slow at the next size too, and needs few calls.
-        known = [timed.microseconds for size, timed in earlier.items() if size <= nbytes]
-        least = max([1e6 * nbytes / self._runtime.workspaces.speed, *known])
         # One thread captures the calls of all the ranks that it drives.
         most = divide_up(_MOST_CAPTURED, min(len(self._endpoints), 3))
-        calls = min(math.ceil(_REPLAY_MICROSECONDS / least), most)
+        calls = min(math.ceil(_REPLAY_MICROSECONDS / expected), most)
         method = Method("cuda-events", _REPLAYS, warmup=0, captured=calls)
-        samples = time_calls(self._call(message, plan), self._endpoints, self, method)
+        best = min(time_calls(self._call(message, plan), self._endpoints, self, method))
         self._runtime.board.check()  # After a failure, calls return at once.
-        earlier[nbytes] = Timed(plan, min(samples))
-        return min(samples)
+        if earlier:
+            self._repeats.append(1 / _DRIFT < best / earlier.microseconds < _DRIFT)
+        if best > _REPLAY_MICROSECONDS:
+            self._slow_rates[grid] = nbytes, best / nbytes
+        self._times[launch] = Timed(plan, best)
+        return best
 
-    def _grid_of(self, message: Message, plan: Plan) -> Hashable:
+    def check_repeats(self) -> None:
+        """Of the launches that were timed again since the last check."""
+        repeats, self._repeats = self._repeats, []
+        if 3 * repeats.count(False) > len(repeats):
+            raise Busy("times did not repeat, so other work is using a GPU")
+
+    def _launch_key(self, message: Message, plan: Plan) -> Hashable:
         blocks = 0
         if plan.kernel != NCCL:
             launch = Launch(message, message.spec.default_op, 0, replace(plan, fallback=None))
             blocks = launch.blocks(launch.kernel.threads(message.world))
-        return self._runtime.transport, message.collective, plan.kernel, blocks, plan.slot_bytes
+        return self._runtime.transport, message, plan.kernel, blocks, plan.slot_bytes
 
     def warm_nccl(self, collective: str, nbytes: int, plan: Plan) -> None:
         """NCCL connects each of its algorithms at first use. The clock stops meanwhile."""

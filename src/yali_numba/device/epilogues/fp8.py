@@ -7,11 +7,12 @@ from numpy import float32
 
 from ...protocol.call import NormCall
 from ...protocol.dtypes import FP8_LARGEST, SMALLEST_SCALE
-from ...protocol.layout import FLOAT, MAXIMA, VECTOR
+from ...protocol.layout import FLOAT, LAST_PLACE, MAXIMA, ROW_MAXIMUM, VECTOR
 from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
-from ..rows import first_offset, position
+from ..rows import first_in_segment, position
+from ..segments import FLOAT_BITS, in_segment, swap
 
 
 @device
@@ -26,8 +27,8 @@ def write_row(variant: Variant, call: NormCall, row: int, factor: Any) -> None:
         scale = ptx.float_from(ptx.load_part(call.scale))
     else:
         scale = choose_scale(variant, call, row, factor)
-    offset = first_offset()
-    while offset < call.row_bytes:
+    offset = first_in_segment(variant, call)
+    while in_segment(variant, call, offset):
         values = variant.norm.read_normed(variant, call, row, offset, factor)
         word = ptx.quantise(variant, values, scale)
         write_fp8(variant, call.recv, position(call, row, offset), call.row_bytes - offset, word)
@@ -37,19 +38,34 @@ def write_row(variant: Variant, call: NormCall, row: int, factor: Any) -> None:
 @device
 def choose_scale(variant: Variant, call: NormCall, row: int, factor: Any) -> Any:
     """Store and return the scale that takes the row's largest output to fp8's largest value."""
-    largest, offset = float32(0), first_offset()
-    while offset < call.row_bytes:
+    largest, offset = float32(0), first_in_segment(variant, call)
+    while in_segment(variant, call, offset):
         values = variant.norm.read_normed(variant, call, row, offset, factor)
         largest = ptx.largest_magnitude(values, largest)
         offset = ptx.opaque(offset + variant.tile_bytes)
     ptx.store_shared_float(MAXIMA + cuda.threadIdx.x * FLOAT, largest)
     # Every thread needs every other's.
     cuda.syncthreads()
-    scale = ptx.fold_columns(MAXIMA, variant.threads, "max") / float32(FP8_LARGEST)
-    scale = max(scale, float32(SMALLEST_SCALE))
-    if cuda.threadIdx.x == 0:
+    largest = ptx.fold_columns(MAXIMA, variant.threads, "max")
+    if call.spread != 0:
+        largest = largest_of_siblings(call, largest)
+    scale = max(largest / float32(FP8_LARGEST), float32(SMALLEST_SCALE))
+    if first_in_segment(variant, call) == 0:
         ptx.store_part(call.token_scales + row * FLOAT, ptx.bits_of(scale), "u32")
     return scale
+
+
+@device
+def largest_of_siblings(call: NormCall, ours: Any) -> Any:
+    if cuda.threadIdx.x == 0:
+        bits = 0
+        # Floats that are not negative are in the order of their bits.
+        for word in swap(call, LAST_PLACE, ptx.bits_of(ours)):
+            bits = max(bits, word & FLOAT_BITS)
+        ptx.store_shared_float(ROW_MAXIMUM, ptx.float_from(bits))
+    # Every thread needs what the first has learnt.
+    cuda.syncthreads()
+    return ptx.load_shared_float(ROW_MAXIMUM)
 
 
 @device

@@ -1,4 +1,4 @@
-"""The RMSNorm, with a whole block on one row.
+"""The RMSNorm, with a whole block on one row, or on a segment of one.
 
 A row's bits depend on that row alone, because its squares are summed in an order that only its
 length decides. Each vector's are summed first. Vector v then adds to column v % COLUMNS, in order
@@ -12,11 +12,12 @@ from numba import cuda
 from numpy import float32, int32
 
 from ...protocol.call import NormCall
-from ...protocol.layout import COLUMNS, FLOAT, SQUARES, VECTOR
+from ...protocol.layout import COLUMNS, FLOAT, MAX_SEGMENTS, SQUARES, VECTOR
 from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
-from ..rows import position, read_batch, read_in_row, write_batch, write_residual
+from ..rows import first_offset, position, read_batch, read_in_row, write_batch, write_residual
+from ..segments import FLOAT_BITS, swap
 from ..vectors import Batch, Vector
 
 
@@ -27,14 +28,47 @@ def read_weights(variant: Variant, call: NormCall, offset: int) -> Batch:
 
 
 @device
-def accumulate(variant: Variant, index: int, offset: int, residuals: Batch) -> None:
-    """Add a vector's squares to its column. A kernel brings a row's vectors in order."""
-    squares = ptx.sum_of_squares(ptx.widen(variant, residuals[index]))
-    offset += index * variant.tile_bytes
-    column = SQUARES + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
-    if int32(offset) >= COLUMNS * VECTOR:
-        squares += ptx.load_shared_float(column)
-    ptx.store_shared_float(column, squares)
+def accumulate(variant: Variant, call: NormCall, offset: int, residuals: Batch) -> None:
+    """Add a batch's squares to their columns. A kernel brings a segment's batches in order."""
+    squares = ptx.for_each_in_batch(variant, squares_of, residuals)
+    if call.spread != 0:
+        accumulate_with_siblings(variant, call, squares)
+        return
+    for index in range(variant.batch):
+        at = offset + index * variant.tile_bytes
+        total = squares[index]
+        if int32(at) >= COLUMNS * VECTOR:
+            total += ptx.load_shared_float(column_of(at))
+        ptx.store_shared_float(column_of(at), total)
+
+
+@device
+def squares_of(variant: Variant, index: int, residuals: Batch) -> Any:
+    return ptx.sum_of_squares(ptx.widen(variant, residuals[index]))
+
+
+@device
+def column_of(offset: int) -> int:
+    return SQUARES + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
+
+
+@device
+def accumulate_with_siblings(variant: Variant, call: NormCall, squares: Any) -> None:
+    """Each block fills all the columns for itself, from every vector's squares."""
+    word = 0
+    for index in range(variant.batch):
+        word |= ptx.bits_of(squares[index]) << 32 * index
+    words, total = swap(call, ptx.reread_thread(), word), float32(0)
+    for segment in range(MAX_SEGMENTS):
+        for index in range(variant.batch):
+            at = first_offset() + segment * variant.batch_bytes + index * variant.tile_bytes
+            # With a thread for each column, all its vectors have the same one.
+            if variant.threads < COLUMNS:
+                total = (
+                    float32(0) if at < COLUMNS * VECTOR else ptx.load_shared_float(column_of(at))
+                )
+            total += ptx.float_from(words[segment] >> 32 * index & FLOAT_BITS)
+            ptx.store_shared_float(column_of(at), total)
 
 
 @device
@@ -51,7 +85,7 @@ def normalise(
 def normalise_last(
     variant: Variant, call: NormCall, row: int, offset: int, residuals: Batch, weights: Batch
 ) -> None:
-    """Write a row of the output, after `accumulate`.
+    """Write the block's segment of a row of the output, after `accumulate`.
 
     A thread brings its last batch of the new residual, at `offset`, and has written the others.
     One whose wait has failed must still come, for the barriers. The row is then poisoned later.
@@ -105,7 +139,7 @@ def write_output(
         outputs = ptx.for_each_in_batch(variant, output_vector, call, residuals, weights, factor)
         write_batch(variant, call, call.recv + position(call, row, offset), offset, outputs)
         offset = ptx.opaque(offset - variant.batch_bytes)
-        if offset < 0:
+        if call.spread != 0 or offset < 0:
             break
         address = call.new_residual + position(call, row, offset)
         residuals = read_batch(variant, call, address, offset)

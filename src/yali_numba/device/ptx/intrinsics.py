@@ -98,7 +98,8 @@ def call_as_named_tuple(call_type: Any) -> Any:
     names = [field.name for field in fields(call_type)]
     # Comparing a rank, or multiplying by a row's length, then takes one instruction and not two or
     # three. They are still passed as words.
-    narrow = {"rank": types.int32, "row_bytes": types.uint32, "aligned": types.boolean}
+    narrow = {"rank": types.int32, "row_bytes": types.uint32}
+    narrow |= {"aligned": types.boolean, "spread": types.uint8}
     kinds = [narrow.get(name, types.int64) for name in names]
     return types.NamedTuple(kinds, namedtuple(call_type.__name__, names))
 

@@ -11,7 +11,7 @@ from .intrinsics import I32, I64, VariantType, asm, device, primitive
 # Reading the alarm crosses PCIe and slows the blocks at work, so that more waits get as far as
 # reading it. A wait does it only this often, which takes longer than a step of a ring.
 POLLS_PER_CHECK = 4096
-_FLAG = ir.IntType(1)  # A call has one field of this type.
+_ALIGNED, _SPREAD = ir.IntType(1), ir.IntType(8)  # A call has at most one field of each type.
 
 
 def _reread_index(builder: Any, name: str) -> Any:
@@ -37,16 +37,17 @@ def reread(builder: Any, call: Any) -> Any:
     """The same arguments, as new values: so nothing made from them is hoisted out of a loop."""
     return [
         field
-        if field.type == _FLAG
+        if field.type in (_ALIGNED, _SPREAD)
         else asm(builder, f"mov.u{field.type.width} $0, $1;", [field.type], field)
         for field in call
     ]
 
 
 @primitive(lambda call_type: call_type)
-def with_aligned(builder: Any, call: Any, aligned: Any) -> Any:
-    """The same arguments, with `aligned` a constant: so the code for its other value folds away."""
-    return [builder.trunc(aligned, _FLAG) if field.type == _FLAG else field for field in call]
+def specialised(builder: Any, call: Any, aligned: Any, spread: Any) -> Any:
+    """The same arguments but for these two. Where one is a constant, other cases fold away."""
+    given = {_ALIGNED: aligned, _SPREAD: spread}
+    return [builder.trunc(given[f.type], f.type) if f.type in given else f for f in call]
 
 
 @primitive(types.int64)

@@ -290,6 +290,9 @@ def scenarios() -> Iterator[Scenario]:
         # With no residual, a row waits in the output, which on one rank is also the input.
         bare = replace(row, left_out="residual", in_place=(0,))
         yield plain_scenario(2, rows, replace(row, quantised=True), bare)
+        if KERNELS[kernel].spreads:  # Two blocks share a row, and the next call has their trays.
+            wide = replace(row, count=96, lanes=5, quantised=True)
+            yield plain_scenario(2, wide, replace(wide, quantised=False, in_place=(0,)))
 
 
 def find_fault(
