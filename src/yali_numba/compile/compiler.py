@@ -65,11 +65,15 @@ def assemble(text: str, variant: Variant, arch: int) -> Binary:
     return link(text, str(variant), arch, KERNELS[variant.kernel].registers(variant.world))
 
 
+def is_missing_library(error: Exception) -> bool:
+    return isinstance(error, ImportError) or type(error).__name__ in _MISSING_LIBRARY
+
+
 def build(variant: Variant, arch: int) -> bytes:
     try:
         return assemble(compile_ptx(variant, arch), variant, arch).cubin
     except Exception as error:
-        if not isinstance(error, ImportError) and type(error).__name__ not in _MISSING_LIBRARY:
+        if not is_missing_library(error):
             raise
         raise YaliError(
             f"the CUDA compiler is incomplete ({str(error).strip().splitlines()[0]}); in the "
