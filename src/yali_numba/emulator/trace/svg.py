@@ -130,7 +130,8 @@ class _Picture:
         fault = self._recording.fault
         assert fault is not None
         parts = [str(fault).splitlines()[0]]
-        parts += [f"{number}. {detail}" for number, detail in enumerate(fault.details, 1)]
+        parts += [f"{number}. {access}" for number, access in enumerate(fault.accesses, 1)]
+        parts += [detail for detail in fault.details if isinstance(detail, str)]
         for line in "\n".join(parts).splitlines():
             inner = line.startswith(" ")
             for piece in textwrap.wrap(line.strip(), _REPORT_COLUMNS):
