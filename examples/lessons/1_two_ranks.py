@@ -2,7 +2,8 @@
 
     python 1_two_ranks.py [trace.svg]
 
-Delete any fence or barrier and run it again: the checker names the two lines that then race.
+Delete any fence or barrier and run it again: the checker names the two lines that then race, and
+the fix. The release may also come before the barrier, if every thread makes it.
 """
 
 import sys

@@ -15,8 +15,9 @@ from .emulator.checker.faults import Fault
 from .emulator.trace.svg import to_svg
 from .engine.startup import check_devices, default_device, needing_cuda_packages, parse_device
 from .errors import YaliError
+from .user_kernels.compiler import check_compiles
 from .user_kernels.emulated import Schedule
-from .user_kernels.job import make_job, whole_number
+from .user_kernels.job import make_job, make_shape, whole_number
 from .util.files import check_writable, write_atomically
 
 __all__ = ["Fault", "check", "launch"]
@@ -26,15 +27,17 @@ def launch(
     kernel: Any,
     /,
     *arguments: Any,
-    threads: int,
-    blocks: int = 1,
+    threads: int | tuple[int, ...],
+    blocks: int | tuple[int, ...] = 1,
+    shared_bytes: int = 0,
     devices: Iterable[Any] | None = None,
     timeout: float = 30.0,
 ) -> list[int | str]:
     """Run the kernel once on every rank, and leave its results in the arrays.
 
     Args:
-        threads, blocks: each rank's grid, in one dimension.
+        threads, blocks: each rank's grid, in up to three dimensions.
+        shared_bytes: each block's dynamic shared memory.
         devices: a GPU's index for each rank (ranks may share one), or "cpu" for the emulator.
             By default the ranks share one GPU, or run on the emulator if there is none.
         timeout: seconds that the kernel may run.
@@ -42,7 +45,7 @@ def launch(
     Returns:
         The devices that it ran on.
     """
-    job = make_job(kernel, arguments, blocks, threads, timeout)
+    job = make_job(kernel, arguments, make_shape(blocks, threads, shared_bytes), timeout)
     chosen = _choose_devices(devices, job.ranks)
     if CPU in chosen:
         schedule = Schedule(job, seed=0)
@@ -61,8 +64,9 @@ def check(
     kernel: Any,
     /,
     *arguments: Any,
-    threads: int,
-    blocks: int = 1,
+    threads: int | tuple[int, ...],
+    blocks: int | tuple[int, ...] = 1,
+    shared_bytes: int = 0,
     seeds: Iterable[int] = range(20),
     verify: Callable[..., None] | None = None,
     trace: str | os.PathLike[str] | None = None,
@@ -71,10 +75,12 @@ def check(
 ) -> None:
     """Run the kernel under the race checker, as if each rank had a GPU of its own.
 
-    Each schedule works on copies, so the arrays keep their values.
+    Each schedule works on copies, so the arrays keep their values. If CUDA's compiler is
+    installed, the kernel is then compiled, and any error of Numba's passes through.
 
     Args:
-        threads, blocks: each rank's grid, in one dimension.
+        threads, blocks: each rank's grid, in up to three dimensions.
+        shared_bytes: each block's dynamic shared memory.
         seeds: one for each schedule to try.
         verify: called after each schedule with the arguments as it left them, to assert on them.
         trace: where to write an SVG of the schedule that fails, or else of the first.
@@ -85,7 +91,7 @@ def check(
     Raises:
         Fault: for the first race, deadlock, divergent barrier, index out of bounds or timeout.
     """
-    job = make_job(kernel, arguments, blocks, threads, timeout)
+    job = make_job(kernel, arguments, make_shape(blocks, threads, shared_bytes), timeout)
     seeds = _check_seeds(seeds)
     if atomic_scope not in ("sys", "gpu"):
         raise ValueError(f'atomic_scope must be "sys" or "gpu", not {atomic_scope!r}')
@@ -107,6 +113,7 @@ def check(
             if trace is not None and recording and (seed == seeds[0] or not passed):
                 recording.fault = fault
                 write_atomically(Path(trace), to_svg(recording).encode())
+    check_compiles(job)  # Last, so that Python which is there only to debug a fault gets to run.
 
 
 def _choose_devices(given: Any, ranks: int) -> list[int]:

@@ -1,8 +1,10 @@
 """What `check` and `launch` report, and the arguments that they refuse."""
 
 import runpy
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +16,7 @@ from numba import cuda
 
 from yali_numba import lab
 
+from support.gpu import needs_compiler
 from support.lessons import LESSONS
 from support.scripts import run_python
 
@@ -92,6 +95,19 @@ def test_waiting_for_a_flag_that_nobody_raises_is_a_deadlock(run):
     assert report.startswith("deadlock") and report.count("in kernel: while cuda.atomic") == 2
 
 
+@both_ways
+def test_a_deadlock_names_the_words_that_are_polled_and_their_values(run):
+    @cuda.jit
+    def kernel(rank, x):
+        cuda.atomic.sub(x, (1 - rank, 2), 3 + rank)
+        while cuda.atomic.add(x, (rank, 1), 0) + cuda.atomic.add(x, (rank, 2), 0) <= 0:
+            pass
+
+    report = fault_of(run, kernel)
+    assert "polls x[0, 1], which holds 0\n    polls x[0, 2], which holds -4" in report
+    assert "polls x[1, 2], which holds -3" in report
+
+
 def test_waits_that_give_up_by_themselves_are_no_deadlock():
     @cuda.jit
     def kernel(rank, x):
@@ -157,14 +173,17 @@ def test_a_timeout_inside_a_library_that_the_emulator_called_shows_only_the_kern
     assert "in kernel: while not x[0, 0]" in report and "stall_once_started" not in report
 
 
-def test_an_endless_loop_of_atomic_writes_ends_before_it_fills_memory(monkeypatch):
+@pytest.mark.parametrize("events", ["atomic writes", "fences"])
+def test_an_endless_loop_of_atomics_or_fences_ends_before_it_fills_memory(events, monkeypatch):
     @cuda.jit
     def kernel(rank, x):
         while True:
             cuda.atomic.add(x, (rank, 0), 1)
+            cuda.threadfence()
 
-    monkeypatch.setattr("yali_numba.emulator.cuda.memory._MOST_ATOMIC_WRITES", 50)
-    assert "has made 50 atomic writes" in fault_of(lab.check, kernel, timeout=2)
+    limit = f"_MOST_{events.upper().replace(' ', '_')}"
+    monkeypatch.setattr(f"yali_numba.emulator.cuda.memory.{limit}", 50)
+    assert f"has made 50 {events}" in fault_of(lab.check, kernel, timeout=2)
 
 
 @both_ways
@@ -190,12 +209,62 @@ def test_shared_memory_holds_garbage_until_it_is_written():
     assert x[0, 0] == -9
 
 
+def test_dynamic_shared_memory_is_checked_whatever_the_types_that_it_is_seen_as():
+    @cuda.jit
+    def kernel(rank, x, halves):
+        narrow = cuda.shared.array(0, np.int32)
+        wide = cuda.shared.array(0, np.int64)
+        if cuda.threadIdx.x < halves:
+            narrow[cuda.threadIdx.x] = 1
+        if halves != 3:
+            cuda.syncthreads()
+        x[rank, cuda.threadIdx.x] = wide[0]
+
+    check = partial(lab.check, kernel, np.zeros((1, 2)), threads=2, shared_bytes=8)
+    check(2)
+    for halves, told in (1, "read before anything has written it"), (3, "are unordered"):
+        with pytest.raises(lab.Fault, match=told):
+            check(halves)
+
+
+@cuda.jit
+def sized_at_run_time(rank, x):
+    cuda.shared.array(cuda.blockDim.x, np.float32)[0] = x[rank]
+
+
+@needs_compiler
+def test_check_raises_what_numba_raises_for_a_kernel_that_it_refuses():
+    with pytest.raises(Exception, match="No implementation of function") as caught:
+        lab.check(sized_at_run_time, np.zeros(2), threads=1)
+    assert type(caught.value).__name__ == "TypingError"
+    assert "sized_at_run_time runs on the emulator, but does not compile" in caught.value.__notes__
+
+
+@needs_compiler
+def test_check_goes_without_a_compiler_that_lacks_a_part(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba.cuda.np.numpy_support", None)
+    results = []
+    lab.check(sized_at_run_time, np.ones(1), threads=1, seeds=[0], verify=results.append)
+    assert len(results) == 1
+
+
+@pytest.mark.slow
+def test_check_works_where_numbas_simulator_has_replaced_its_compiler(monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    said = run_python(
+        "import numpy\nfrom numba import cuda\nfrom yali_numba import lab\n"
+        "@cuda.jit\ndef kernel(rank, x): x[rank] = numpy.uint32(3) << 32\n"
+        "lab.check(kernel, numpy.zeros(1, int), threads=1, seeds=[0], verify=print)"
+    )
+    assert said.strip() == f"[{3 << 32}]"
+
+
 def test_the_kernels_own_error_says_whose_it_is():
     @cuda.jit
     def kernel(rank, x):
-        x[rank] = 1 // (1 - rank)
+        assert rank == 0
 
-    with pytest.raises(ZeroDivisionError) as caught:
+    with pytest.raises(AssertionError) as caught:
         lab.check(kernel, np.zeros(2), threads=1, seeds=[5])
     assert caught.value.__notes__ == ["in rank 1, block 0, thread 0, with seed 5"]
 
@@ -246,7 +315,7 @@ pair = cuda.jit(lambda rank, x, y: None)
         ((count, X, X), {}, TypeError, r"count\(rank, x\) is called with its rank and then the 2"),
         ((count, 1), {}, ValueError, "at least one array"),
         ((count, [X, X]), {}, TypeError, "x must be a NumPy array or a number, not list"),
-        ((count, X.astype(np.float16)), {}, TypeError, "x is float16"),
+        ((count, X.astype(np.complex64)), {}, TypeError, "x is complex64"),
         ((count, X.astype(">i4")), {}, TypeError, "x is >i4"),
         ((count, np.zeros(9)), {}, ValueError, "1 to 8 ranks"),
         ((count, np.zeros(())), {}, ValueError, "first axis"),
@@ -255,7 +324,11 @@ pair = cuda.jit(lambda rank, x, y: None)
         ((pair, X, X[:, 1]), {}, ValueError, "x and y overlap"),
         ((pair, X, 2**63), {}, ValueError, "y is 9223372036854775808"),
         ((count, X), {"threads": 1025}, ValueError, "from 1 to 1024"),
-        ((count, X), {"threads": (2, 2)}, TypeError, "threads must be one integer"),
+        ((count, X), {"threads": 2.0}, TypeError, "threads must be one integer"),
+        ((count, X), {"threads": (32, 33)}, ValueError, "threads in a block is 1056"),
+        ((count, X), {"threads": (1, 1, 65)}, ValueError, r"threads\[2\] is 65"),
+        ((count, X), {"blocks": (1, 1, 1, 1)}, ValueError, "1, 2 or 3 dimensions"),
+        ((count, X), {"shared_bytes": -1}, ValueError, "shared_bytes is -1"),
         ((count, X), {"blocks": 0}, ValueError, "blocks is 0"),
         ((count, X), {"blocks": 10**6}, ValueError, "the emulator runs at most"),
         ((count, X), {"timeout": 0}, ValueError, "timeout must be a positive"),

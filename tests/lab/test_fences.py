@@ -6,6 +6,8 @@ from numba import cuda
 
 from yali_numba import lab
 
+pytestmark = pytest.mark.usefixtures("no_compiler")
+
 NONE, BLOCK, GPU, SYSTEM = range(4)
 RACE = "race"
 APART = {"threads": (1, 1, 2), "blocks": (1, 2, 1), "gpus": (2, 1, 1)}  # ranks, blocks and threads
@@ -120,22 +122,87 @@ def test_a_write_beside_a_flag_leaves_its_release_alone():
     assert outcomes(kernel) == {(1, 0)}
 
 
-def test_a_fence_must_be_in_the_thread_that_raises_the_flag():
+@pytest.mark.parametrize(
+    ("release", "acquire", "writes_late", "verdict"),
+    [
+        (SYSTEM, SYSTEM, False, (1, 0)),
+        (GPU, SYSTEM, False, RACE),
+        (SYSTEM, GPU, False, RACE),
+        (SYSTEM, SYSTEM, True, RACE),
+    ],
+)
+def test_a_barrier_may_lie_between_a_fence_and_its_flag(release, acquire, writes_late, verdict):
     @cuda.jit
     def kernel(rank, words, seen):
-        if rank == 0:
-            if cuda.threadIdx.x == 1:
+        has_data = cuda.threadIdx.x == 1
+        if rank == 0 and has_data:
+            words[X] = 1
+            fence(release)
+            if writes_late:
                 words[X] = 1
-                fence(SYSTEM)
-            cuda.syncthreads()
-            if cuda.threadIdx.x == 0:
-                cuda.atomic.exch(words, FLAG, 1)
-        elif cuda.threadIdx.x == 0:
+        if rank == 1 and not has_data:
             wait(words, FLAG, 1)
+        cuda.syncthreads()
+        if rank == 0 and not has_data:
+            cuda.atomic.exch(words, FLAG, 1)
+        if rank == 1 and has_data:
+            fence(acquire)
+            seen[X] = words[X]
+
+    assert outcomes(kernel, grid=(2, 1, 2)) == {verdict}
+
+
+@pytest.mark.parametrize(("relay", "verdict"), [(GPU, (1, 0)), (NONE, RACE)])
+def test_a_fence_counts_for_another_blocks_flag_only_if_it_happens_before_it(relay, verdict):
+    @cuda.jit
+    def kernel(rank, words, seen):
+        block = cuda.blockIdx.x
+        if rank == 0 and block == 0:
+            words[X] = 1
+            fence(SYSTEM)
+            cuda.atomic.exch(words, FLAG, 1)
+        elif rank == 0:
+            wait(words, FLAG, 1)
+            fence(relay)
+            cuda.atomic.exch(words, (1, 0), 1)
+        elif block == 0:
+            wait(words, (1, 0), 1)
             fence(SYSTEM)
             seen[X] = words[X]
 
-    assert outcomes(kernel, grid=(2, 1, 2)) == {RACE}
+    assert outcomes(kernel, grid=(2, 2, 1)) == {verdict}
+
+
+@pytest.mark.parametrize(
+    ("release", "acquire", "totals"),
+    [(SYSTEM, SYSTEM, {2}), (NONE, SYSTEM, {1, 2}), (SYSTEM, NONE, {1, 2}), (GPU, GPU, {1, 2})],
+)
+def test_an_allreduce_by_atomics_needs_both_fences(release, acquire, totals):
+    @cuda.jit
+    def kernel(rank, words, seen):
+        for peer in range(2):
+            cuda.atomic.add(words, (peer, 0), 1)
+        fence(release)
+        for peer in range(2):
+            cuda.atomic.add(words, (peer, 1), 1)
+        wait(words, (rank, 1), 2)
+        fence(acquire)
+        seen[0, rank] = cuda.atomic.exch(words, (rank, 0), 0)
+
+    assert {total for pair in outcomes(kernel, seeds=20) for total in pair} == totals
+
+
+def test_atomics_that_land_out_of_order_lose_no_update_and_give_each_ticket_once():
+    @cuda.jit
+    def kernel(rank, words, tickets):
+        for turn in range(3):
+            cuda.atomic.add(words, X, 100)
+            tickets[rank, turn] = cuda.atomic.add(words, X, 1) % 100
+
+    def verify(words, tickets):
+        assert words[X] == 12 * 101 and sorted(tickets.flat) == list(range(12))
+
+    lab.check(kernel, *np.zeros((2, 4, 3), np.int32), threads=1, verify=verify)
 
 
 def test_a_release_carries_on_through_other_ranks_atomics():

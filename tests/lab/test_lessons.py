@@ -1,5 +1,6 @@
 """Every lesson passes, and fails without any one of its fences and barriers."""
 
+import ast
 import re
 from functools import partial
 from xml.etree import ElementTree
@@ -7,12 +8,19 @@ from xml.etree import ElementTree
 import pytest
 
 from yali_numba import lab
+from yali_numba.kernels.spec import source_of
 
 from support.launch import run
 from support.lessons import LESSONS, ordering_lines, run_here, without_line
 
+pytestmark = pytest.mark.usefixtures("no_compiler")  # test_on_gpus.py compiles them.
+
 BY_NUMBER = {int(lesson.name[0]): lesson for lesson in LESSONS}
-REMOVALS = [(lesson, number) for lesson in LESSONS for number in ordering_lines(lesson)]
+REMOVALS = [
+    pytest.param(lesson, line, id=f"{lesson.stem}:{line}", marks=[pytest.mark.slow] * (number == 7))
+    for number, lesson in BY_NUMBER.items()
+    for line in ordering_lines(lesson)
+]
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
 
 
@@ -31,12 +39,10 @@ def test_a_lesson_passes_and_draws_its_trace(lesson, quickly, tmp_path, capsys):
 
 
 def test_the_lessons_have_their_fences_and_barriers():
-    assert [len(ordering_lines(lesson)) for lesson in LESSONS] == [4, 6, 8, 6, 0, 0]
+    assert [len(ordering_lines(lesson)) for lesson in LESSONS] == [4, 6, 8, 6, 0, 0, 7]
 
 
-@pytest.mark.parametrize(
-    ("lesson", "number"), REMOVALS, ids=[f"{lesson.stem}:{number}" for lesson, number in REMOVALS]
-)
+@pytest.mark.parametrize(("lesson", "number"), REMOVALS)
 def test_without_a_fence_or_barrier_a_lesson_names_the_lines_that_race(lesson, number, tmp_path):
     copy = without_line(lesson, number, tmp_path)
     with pytest.raises(lab.Fault) as caught:
@@ -66,6 +72,25 @@ def test_other_mistakes_fail_a_lesson_too(number, before, after, error, told, tm
     (tmp_path / "mine.py").write_text(source.replace(before, after))
     with pytest.raises(error, match=told):
         run_here(tmp_path / "mine.py")
+
+
+def test_lesson_1_may_fence_in_every_thread_before_the_barrier(quickly, tmp_path, capsys):
+    barrier, _, release = lines = BY_NUMBER[1].read_text().splitlines(keepends=True)[23:26]
+    assert "syncthreads" in barrier and "Release" in release
+    moved = BY_NUMBER[1].read_text().replace("".join(lines), "".join([release[4:], *lines[:2]]))
+    (tmp_path / "mine.py").write_text(moved)
+    run_here(tmp_path / "mine.py")
+    assert capsys.readouterr().out.startswith("no race")
+
+
+@pytest.mark.parametrize("kernel", ["flash", "stream"])
+def test_lesson_7_has_every_function_and_class_that_a_shipped_kernel_uses(kernel):
+    names = set()
+    for node in ast.walk(ast.parse(source_of(f"yali_numba.kernels.{kernel}").read_text())):
+        if isinstance(node, ast.Call):
+            names.add(ast.unparse(node.func).rpartition(".")[2])
+    known = {*re.findall(r"\w+", BY_NUMBER[7].read_text()), "max", "min"}
+    assert len(names) > 15 and not names - known
 
 
 @each_lesson

@@ -2,37 +2,18 @@
 
 import sys
 import types
-from contextlib import nullcontext
 
 import numba
 import numpy as np
 import pytest
 from numba import cuda
-from numba.cuda import blockIdx, grid, shfl_sync, syncthreads
+from numba.cuda import blockIdx, grid, syncthreads
 
 from yali_numba import lab
 from yali_numba.emulator.loader import Kernels
 from yali_numba.emulator.primitives import Primitives
 from yali_numba.emulator.scheduler import Grid, Scheduler
 from yali_numba.kernels import KERNELS
-
-from support.own_kernels import gpus
-
-PLACES = [
-    "cpu",
-    pytest.param("stand-in", marks=pytest.mark.slow),  # shows that Numba compiles the kernel
-    pytest.param("gpu", marks=pytest.mark.gpu),  # shows that the emulator agrees with a GPU
-]
-
-
-@pytest.fixture(params=PLACES)
-def launch(request):
-    def run(kernel, *arguments, threads=1, blocks=1):
-        devices = ["cpu" if request.param == "cpu" else 0] * len(arguments[0])
-        with gpus(1) if request.param == "stand-in" else nullcontext():
-            lab.launch(kernel, *arguments, threads=threads, blocks=blocks, devices=devices)
-
-    return run
 
 
 def test_a_thread_knows_its_place(launch):
@@ -49,15 +30,47 @@ def test_a_thread_knows_its_place(launch):
     assert out.reshape(-1, 8).tolist() == [[*place, 2, 3, 6, 0, 1] for place in places]
 
 
+def test_a_grid_has_up_to_three_dimensions(launch):
+    @cuda.jit
+    def kernel(rank, out):
+        x, y, z = cuda.grid(3)
+        block, thread, row = cuda.blockIdx, cuda.threadIdx, out[rank, z, y, x]
+        row[0], row[1], row[2] = block.z, block.y, block.x
+        row[3], row[4], row[5] = thread.z, thread.y, thread.x
+        row[6], row[7], row[8] = cuda.laneid, cuda.gridsize(2)[1], cuda.gridDim.y * cuda.blockDim.z
+
+    out = np.zeros((1, 2, 15, 8, 9), np.int16)
+    launch(kernel, out, blocks=(2, 3), threads=(4, 5, 2))
+    for z, y, x in np.ndindex(2, 15, 8):
+        lane = (20 * z + y % 5 * 4 + x % 4) % 32
+        assert out[0, z, y, x].tolist() == [0, y // 5, x // 4, z, y % 5, x % 4, lane, 15, 6]
+
+
+def test_all_dynamic_shared_arrays_start_at_one_address(launch):
+    @cuda.jit
+    def kernel(rank, out):
+        floats, words = cuda.shared.array(0, np.float32), cuda.shared.array(0, np.uint64)
+        i = cuda.threadIdx.x
+        floats[-2:][i] = 1 + i + 2 * cuda.blockIdx.x
+        cuda.syncthreads()
+        out[rank, cuda.grid(1)] = words[-1] if i else np.uint64(len(floats) + words.size)
+
+    out, grid = np.zeros((1, 4), np.uint64), {"blocks": 2, "threads": 2, "shared_bytes": 50_000}
+    launch(kernel, out, **grid)
+    assert out[0, ::2].tolist() == [12_500 + 6_250] * 2
+    assert np.array_equal(out[0, 1::2], np.float32([1, 2, 3, 4]).view(np.uint64))
+
+
 def test_a_barrier_gives_the_blocks_vote(launch):
     @cuda.jit
     def kernel(rank, out):
         vote = cuda.int32(cuda.threadIdx.x < rank)
         out[rank, cuda.threadIdx.x] = 10 * cuda.syncthreads_and(vote) + cuda.syncthreads_or(vote)
+        out[rank, cuda.threadIdx.x] += 100 * cuda.syncthreads_count(vote)
 
     out = np.zeros((3, 2), np.int32)
     launch(kernel, out, threads=2)
-    assert out.tolist() == [[0, 0], [1, 1], [11, 11]]
+    assert out.tolist() == [[0, 0], [101, 101], [211, 211]]
 
 
 def test_each_atomic_gives_the_old_value_and_leaves_the_new(launch):
@@ -153,12 +166,18 @@ def test_numbas_names_are_found_however_they_were_imported(launch, monkeypatch):
 @pytest.mark.parametrize(
     ("body", "error", "told"),
     [
-        (lambda rank, x: cuda.syncwarp(), AttributeError, "does not support cuda.syncwarp"),
-        (lambda rank, x: shfl_sync(1, 1, 1), AttributeError, "does not support cuda.shfl_sync"),
+        (lambda rank, x: cuda.activemask(), AttributeError, "does not support cuda.activemask"),
+        (lambda rank, x: cuda.shfl_sync(1, np.uint32(1), 0), TypeError, "float64, not uint32"),
+        (lambda rank, x: x[0, 0] >> 1, TypeError, "Numba has no rshift for float64 and int64"),
         (lambda rank, x: cuda.atomic.load(x), AttributeError, "does not support cuda.atomic.load"),
         (lambda rank, x: blockIdx.x, TypeError, "write cuda.blockIdx"),
         (lambda rank, x: x.ravel(), AttributeError, "does not support an array's ravel"),
-        (lambda rank, x: cuda.shared.array(0, np.int32), ValueError, "no dynamic shared memory"),
+        (
+            lambda rank, x: cuda.shared.array(0, np.int32),
+            ValueError,
+            "give its size as shared_bytes",
+        ),
+        (lambda rank, x: cuda.local.array(0, np.int32), ValueError, "shape of positive constants"),
         (lambda rank, x: cuda.syncthreads_and(rank == 0), TypeError, r"cuda\.int32\(vote\)"),
         (lambda rank, x: cuda.grid(4), ValueError, "1, 2 or 3 dimensions"),
         (lambda rank, x: cuda.atomic.exch(x, (0, 0), 1), TypeError, "and not float64"),

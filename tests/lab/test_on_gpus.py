@@ -9,7 +9,7 @@ from numba import cuda
 
 from yali_numba import CommTimeout, YaliError, lab
 from yali_numba.user_kernels.compiler import compile_job
-from yali_numba.user_kernels.job import make_job
+from yali_numba.user_kernels.job import make_job, make_shape
 
 from support.gpu import needs_compiler
 from support.lessons import LESSONS, run_here
@@ -81,11 +81,12 @@ def assert_system_scope(program):
 @pytest.mark.slow
 @each_lesson
 def test_a_lesson_compiles_and_runs_on_separate_gpus_of_the_stand_in(lesson, monkeypatch, capsys):
-    def launch(kernel, *arguments, threads, blocks=1, launch=lab.launch):
+    def launch(kernel, *arguments, threads, blocks=1, shared_bytes=0, launch=lab.launch):
+        job = make_job(kernel, arguments, make_shape(blocks, threads, shared_bytes), 1)
         for arch in 75, 100:
-            assert_system_scope(compile_job(make_job(kernel, arguments, blocks, threads, 1), arch))
+            assert_system_scope(compile_job(job, arch))
         devices = range(len(arguments[0]))
-        return launch(kernel, *arguments, threads=threads, blocks=blocks, devices=devices)
+        return launch(kernel, *arguments, devices=devices, **job.shape._asdict())
 
     monkeypatch.setattr(lab, "check", partial(lab.check, seeds=[0]))
     monkeypatch.setattr(lab, "launch", launch)
@@ -107,7 +108,7 @@ def test_every_atomic_is_compiled_with_system_scope(arch):
         cuda.atomic.nanmin(floats, 1, 1)
 
     arrays = np.zeros(2, np.uint32), np.zeros(2, np.float32)
-    assert_system_scope(compile_job(make_job(kernel, arrays, 1, 1, 1), arch))
+    assert_system_scope(compile_job(make_job(kernel, arrays, make_shape(1, 1, 0), 1), arch))
 
 
 @pytest.mark.gpu

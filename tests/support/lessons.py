@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 LESSONS = sorted((Path(__file__).parent.parent.parent / "examples" / "lessons").glob("*.py"))
-_ORDERING = re.compile(r"cuda\.(syncthreads|threadfence)\w*\(|^ +(barrier|wait_for)\(")
+_ORDERING = re.compile(r"^ +(cuda\.(syncthreads|threadfence)\w*|barrier|wait_for)\(")
 
 
 def ordering_lines(lesson):

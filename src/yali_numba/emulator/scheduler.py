@@ -167,12 +167,15 @@ class Scheduler:
         self._steps_left = self._draw_steps()
         thread.greenlet.switch()
         if thread.greenlet.dead:
-            block = thread.block
-            block.running -= 1
-            self._open_barrier_if_full(block)
-            del block.kernel.threads[thread]
-            if not block.running:
-                self.admit_next_kernel()
+            self._exit(thread)
+
+    def _exit(self, thread: Thread) -> None:
+        block = thread.block
+        block.running -= 1
+        self._open_barrier_if_full(block)
+        del block.kernel.threads[thread]
+        if not block.running:
+            self.admit_next_kernel()
 
     def _advance(self, stream: Stream) -> None:
         """Complete the stream's finished launches, in order, and start the next if it may."""

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compile.compiler import numba_targeting
+from ..compile.compiler import is_missing_library, numba_targeting
 from ..compile.linker import link
 from .job import Job
 
 _OPTIONS = ("fastmath", "launch_bounds")  # those of `@cuda.jit` that are passed on
 _ATOMIC = r"(?<![\w.])(atom|red)\.(?!\S*shared)"  # on memory that may be a peer's
+_CALLS_CUDA_CPP = r"\.extern \.func .*\b_Z"  # as arithmetic on float16 does
+_CHECKED_ARCH = 90
 _SCALAR = 0  # a scalar has no dimensions
 
 
@@ -32,6 +35,18 @@ def compile_job(job: Job, arch: int) -> Program:
     return _compile(job.kernel, ((np.dtype(np.int64), _SCALAR), *kinds), arch)
 
 
+def check_compiles(job: Job) -> None:
+    """Raise what Numba would for a GPU, if its compiler is installed and not its simulator."""
+    if not find_spec("numba_cuda") or not hasattr(job.kernel, "targetoptions"):
+        return
+    try:
+        compile_job(job, _CHECKED_ARCH)
+    except Exception as error:
+        if not is_missing_library(error):
+            error.add_note(f"{job.function.__name__} runs on the emulator, but does not compile")
+            raise
+
+
 @lru_cache(maxsize=64)
 def _compile(kernel: Any, kinds: tuple[tuple[Any, int], ...], arch: int) -> Program:
     with numba_targeting(arch) as cuda:
@@ -43,13 +58,24 @@ def _compile(kernel: Any, kinds: tuple[tuple[Any, int], ...], arch: int) -> Prog
             from_dtype(dtype) if ndim == _SCALAR else types.Array(from_dtype(dtype), ndim, "A")
             for dtype, ndim in kinds
         )
-        options = {name: kernel.targetoptions[name] for name in _OPTIONS}
-        ptx, _ = cuda.compile(
-            kernel.py_func, signature, device=False, abi="numba", cc=divmod(arch, 10), **options
-        )
+        options = {name: kernel.targetoptions.get(name) for name in _OPTIONS}
+        options |= {"device": False, "abi": "numba", "cc": divmod(arch, 10)}
+        ptx, _ = cuda.compile(kernel.py_func, signature, **options)
+        if re.search(_CALLS_CUDA_CPP, ptx):
+            parts, _ = cuda.compile_all(kernel.py_func, signature, output="ltoir", **options)
+            ptx = _merge(parts, arch)
     ptx = widen_atomics(ptx)
     cubin = link(ptx, kernel.py_func.__name__, arch).cubin
     return Program(cubin, re.findall(r"\.entry (\w+)", ptx)[0], ptx)
+
+
+def _merge(parts: list[Any], arch: int) -> str:
+    """One PTX from the kernel's LTO-IR and that of the functions which it calls."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    options = LinkerOptions(arch=f"sm_{arch}", link_time_optimization=True, ptx=True)
+    linker = Linker(ObjectCode.from_ltoir(parts[0]), *parts[1:], options=options)
+    return str(linker.link("ptx").code.decode().rstrip("\0"))
 
 
 def widen_atomics(ptx: str) -> str:

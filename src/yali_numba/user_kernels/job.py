@@ -1,27 +1,34 @@
 """One launch of a user's kernel on every rank, with its arguments checked."""
 
 import inspect
+import math
 import numbers
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from ..emulator.cuda.binding import Recast
+from ..emulator.cuda.merges import find_casts
+from ..emulator.cuda.names import Shape
+from ..emulator.cuda.threads import Dim3
 from ..engine.startup import check_timeout
 from ..protocol.layout import MAX_RANKS
 
-_MOST_THREADS = 1024
-_DTYPES = [np.dtype(code) for code in "?fd" + np.typecodes["AllInteger"]]
+_MOST_BLOCKS = Dim3(2**31 - 1, 65535, 65535)
+_MOST_THREADS = Dim3(1024, 1024, 64)  # The first is also the most in all.
+_MOST_SHARED_BYTES = 227 << 10  # on any GPU
+_DTYPES = [np.dtype(code) for code in "?efd" + np.typecodes["AllInteger"]]
 
 
 @dataclass(frozen=True)
 class Job:
     kernel: Any  # what `@cuda.jit` made
     arguments: dict[str, Any]  # by the kernel's names for them, less the rank
-    blocks: int
-    threads: int
+    shape: Shape
     timeout: float
 
     @property
@@ -38,8 +45,24 @@ class Job:
     def ranks(self) -> int:
         return len(next(iter(self.arrays.values()))[1])
 
+    @cached_property
+    def recasts(self) -> dict[CodeType, Recast]:
+        """What the emulator needs to give values Numba's types, which serves every schedule."""
+        samples = [np.ones([1] * each.ndim, each.dtype)[()] for each in self.arguments.values()]
+        return find_casts(self.function, [0, *samples])
 
-def make_job(kernel: Any, given: tuple[Any, ...], blocks: Any, threads: Any, timeout: Any) -> Job:
+
+def make_shape(blocks: Any, threads: Any, shared_bytes: Any) -> Shape:
+    shape = Shape(
+        _dim3("blocks", blocks, _MOST_BLOCKS),
+        _dim3("threads", threads, _MOST_THREADS),
+        whole_number("shared_bytes", shared_bytes, 0, _MOST_SHARED_BYTES),
+    )
+    whole_number("the number of threads in a block", math.prod(shape.threads), 1, _MOST_THREADS.x)
+    return shape
+
+
+def make_job(kernel: Any, given: tuple[Any, ...], shape: Shape, timeout: Any) -> Job:
     function = getattr(kernel, "py_func", None)
     if not isinstance(function, FunctionType):
         raise TypeError(f"kernel must be a @cuda.jit function, with no [...], not {kernel!r}")
@@ -52,8 +75,7 @@ def make_job(kernel: Any, given: tuple[Any, ...], blocks: Any, threads: Any, tim
     job = Job(
         kernel,
         {name: _argument(name, value) for name, value in zip(names[1:], given, strict=True)},
-        whole_number("blocks", blocks, 1, 2**31 - 1),
-        whole_number("threads", threads, 1, _MOST_THREADS),
+        shape,
         check_timeout(timeout),
     )
     if not job.arrays:
@@ -77,6 +99,15 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def _dim3(name: str, given: Any, most: Dim3) -> Dim3:
+    if not isinstance(given, tuple | list):
+        return Dim3(whole_number(name, given, 1, most.x), 1, 1)
+    if not 1 <= len(given) <= 3:
+        raise ValueError(f"{name} is {given}; it must have 1, 2 or 3 dimensions")
+    axes = enumerate([*given, 1, 1][:3])
+    return Dim3(*(whole_number(f"{name}[{at}]", each, 1, most[at]) for at, each in axes))
+
+
 def _argument(name: str, value: Any) -> Any:
     """An array as it is, or a number as a NumPy scalar of the type that Numba would give it."""
     if type(value) is int:
@@ -86,7 +117,9 @@ def _argument(name: str, value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{name} must be a NumPy array or a number, not {type(value).__name__}")
     if value.dtype not in _DTYPES:
-        raise TypeError(f"{name} is {value.dtype}; use bool, an integer, float32 or float64")
+        raise TypeError(
+            f"{name} is {value.dtype}; use bool, an integer, float16, float32 or float64"
+        )
     if isinstance(value, np.ndarray):
         if not value.ndim or not 1 <= len(value) <= MAX_RANKS:
             raise ValueError(

@@ -4,6 +4,7 @@ Ranks wait for each other, so nothing that waits for a running kernel may come b
 Everything is therefore compiled, loaded, allocated and copied before the first.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -68,9 +69,9 @@ def run_on_gpus(job: Job, devices: Sequence[int]) -> None:
         # The driver reads each parameter through a pointer, so both must outlive the launch.
         parameters = [list(map(np.array, arrays.parameters(rank))) for rank in range(job.ranks)]
         pointers = np.array([[each.ctypes.data for each in row] for row in parameters], np.uint64)
-        shape = job.blocks, 1, 1, job.threads, 1, 1
+        shape = *job.shape.blocks, *job.shape.threads, job.shape.shared_bytes
         launches = [
-            gpu.later(cu.cuLaunchKernel, functions[gpu], *shape, 0, stream, row.ctypes.data, 0)
+            gpu.later(cu.cuLaunchKernel, functions[gpu], *shape, stream, row.ctypes.data, 0)
             for gpu, stream, row in zip(gpus, streams, pointers, strict=True)
         ]
         _unfinished.append(_Launched(gpus, streams, undo.pop_all()))
@@ -139,17 +140,24 @@ def _check_links(programs: dict[Gpu, Program]) -> None:
 
 def _load(gpu: Gpu, program: Program, job: Job, ranks: int, undo: ExitStack) -> Any:
     """The kernel, for this many ranks on one GPU."""
-    name = job.function.__name__
+    name, shared_bytes = job.function.__name__, job.shape.shared_bytes
+    blocks, threads = ranks * math.prod(job.shape.blocks), math.prod(job.shape.threads)
     with gpu.current():
         module = checked(cu.cuModuleLoadData(program.cubin), f"loading {name} on GPU {gpu.index}")
         undo.callback(memory.in_context, gpu, cu.cuModuleUnload, module)
         function = checked(cu.cuModuleGetFunction(module, program.entry.encode()))
-        each = checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, job.threads, 0))
+        if shared_bytes:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            asking = f"asking GPU {gpu.index} for shared_bytes={shared_bytes}"
+            checked(cu.cuFuncSetAttribute(function, limit, shared_bytes), asking)
+        each = checked(
+            cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)
+        )
     # Blocks wait for each other, so all must be resident: one left out might never start.
-    if ranks * job.blocks > (most := each * gpu.capacity.multiprocessors):
+    if blocks > (most := each * gpu.capacity.multiprocessors):
         raise ValueError(
             f"GPU {gpu.index} holds {most} blocks of {name} at once, and its ranks have "
-            f"{ranks * job.blocks}; use fewer blocks or threads"
+            f"{blocks}; use fewer blocks or threads"
         )
     return function
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from yali_numba.emulator.checker.model import Model
 from yali_numba.emulator.checker.order import Assumptions
-from yali_numba.emulator.checker.scheduler import CheckedScheduler
 from yali_numba.emulator.cuda.arrays import Array
 from yali_numba.emulator.cuda.binding import Binding
 from yali_numba.emulator.cuda.memory import Memory
 from yali_numba.emulator.cuda.names import Cuda
 from yali_numba.emulator.cuda.running import run_ranks
+from yali_numba.emulator.cuda.scalars import typed
+from yali_numba.emulator.cuda.warps import WarpScheduler
 from yali_numba.user_kernels import compiler, on_gpus
 
 from .driver import Refused
@@ -66,7 +67,7 @@ class UserKernels:
         job, program = self._driver._get(function, "function").content
         self._driver._get(stream, "stream")
         self._driver.require(stream not in [each[0] for each in self._launched], "a shared stream")
-        assert (*shape, shared_bytes, extra) == (job.blocks, 1, 1, job.threads, 1, 1, 0, 0)
+        assert (tuple(shape[:3]), tuple(shape[3:]), shared_bytes) == job.shape and not extra
         declared = re.search(r"\.entry \w+\((.*?)\)", program.ptx, re.DOTALL)[1]
         widths = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
         pointers = (ctypes.c_void_p * len(widths)).from_address(parameters)
@@ -94,10 +95,13 @@ class UserKernels:
         if self.stuck:
             raise Refused("NOT_READY")
         launched, self._launched = self._launched, []
-        scheduler, bodies = CheckedScheduler(0, Model(0, Assumptions())), []
+        scheduler, bodies = WarpScheduler(0, Model(0, Assumptions())), []
         memory = Memory(scheduler)
         for _, job, arguments in launched:
-            given = [Array("array", each, memory) if each.ndim else each for each in arguments]
-            bodies.append(partial(Binding(Cuda(memory)).function(job.function), *given))
+            given = [
+                Array("array", each, memory) if each.ndim else typed(each) for each in arguments
+            ]
+            binding = Binding(Cuda(memory, job.shape), job.recasts)
+            bodies.append(partial(binding.function(job.function), *given))
         if bodies:
-            assert not run_ranks(scheduler, bodies, job.blocks, job.threads, 60)
+            assert not run_ranks(scheduler, bodies, job.shape, 60)

@@ -10,7 +10,7 @@ from ..scheduler import Block, Thread
 from .access import ASYNC, PLAIN, Access, current_stack
 from .areas import Area, Areas
 from .faults import Race
-from .order import Assumptions, Order, join, morally_strong
+from .order import Assumptions, Order, morally_strong
 from .shadow import Cell, Version, Versions, check_address, mask_of
 
 # Called for each access. For an atomic one, it also gets the value that was read or written.
@@ -69,11 +69,11 @@ class Model:
             self._report(Race(f"{place} is read before anything has written it", [access]))
         self._report(cell.record(access, self.order.views[thread].clock))
 
-    def load(self, thread: Thread, address: int, order: str, scope: str, nbytes: int = WORD) -> int:
+    def load(self, thread: Thread, address: int, order: str, scope: str) -> int:
         """An atomic load, which may return a stale value."""
-        access = self._atomic(thread, address, nbytes, False, order, scope)
-        cell, view = self._cell(access, nbytes), self.order.views[thread]
-        version = self.versions.pick(address, nbytes, view.clock | view.visible)
+        access = self._atomic(thread, address, WORD, False, order, scope)
+        cell, view = self._cell(access, WORD), self.order.views[thread]
+        version = self.versions.pick(address, WORD, view.clock | view.visible)
         self._observe(access, version)
         self.observer(access, version)
         self._report(cell.record(access, view.clock))
@@ -101,18 +101,39 @@ class Model:
             self._report(None if self.has_failed() else race)
         self.versions.append(address, WORD, version)
 
-    def update(self, thread: Thread, address: int, word: int, scope: str, nbytes: int) -> None:
-        """A relaxed read-modify-write, as PTX's `atom`, which reads the newest value and leaves
-        `word`. One that changes nothing counts as a read, so that polls do not pile up as writes.
+    def update(
+        self,
+        thread: Thread,
+        address: int,
+        nbytes: int,
+        change: Callable[[int], int],
+        scope: str,
+        result_is_used: bool,
+    ) -> int:
+        """A relaxed read-modify-write, as PTX's `atom`. Gives the value that it found.
+
+        One that changes nothing counts as a read, so that polls do not pile up as writes.
         """
-        last, view = self.versions.latest(address, nbytes), self.order.views[thread]
-        access = self._atomic(thread, address, nbytes, word != last.value, "relaxed", scope)
-        follows = self._observe(access, last)
-        self._record(access, nbytes, last)
+        view, versions = self.order.views[thread], self.versions
+        index = versions.place(address, nbytes, view.clock | view.visible, change)
+        found = versions.at(address, index)
+        word = change(found.value)
+        access = self._atomic(thread, address, nbytes, word != found.value, "relaxed", scope)
+        follows = self._observe(access, found)
+        self._record(access, nbytes, found)
         if access.writes:
-            fenced = join(view.released, last.fenced) if follows else view.released
-            version = Version(word, access, fenced=fenced, follows=follows)
-            self.versions.append(address, nbytes, version)
+            version = Version(word, access, 0, view.clock | found.fenced, follows, change)
+            versions.insert(address, nbytes, index + 1, version)
+            view.end_events()  # so that `fenced` has none of its later accesses
+        if result_is_used or not access.writes:
+            versions.use(address, index + access.writes)
+        return found.value
+
+    def atomics_on(self, write: Access) -> list[Access]:
+        """Each thread's last atomic read and write of the word that this one wrote."""
+        cell = self._cells[write.address & _CELL]
+        accesses = *cell.reads.values(), *cell.writes.values()
+        return [each for each in accesses if each.scope and each.mask & write.mask]
 
     def _atomic(
         self, thread: Thread, address: int, nbytes: int, writes: bool, order: str, scope: str
@@ -129,7 +150,7 @@ class Model:
         # Even a relaxed read comes after the write that it saw, but not what led to that.
         view, writes = self.order.views[access.thread], version.follows | 1 << version.write.event
         view.clock |= writes | (version.passes_on if access.order == "acquire" else 0)
-        view.observed = join(view.observed, version.fenced)
+        view.observed |= version.fenced
         return writes
 
     def _event(self, thread: Thread, writes: bool, order: str) -> int:

@@ -1,27 +1,24 @@
 """Happens-before, which PTX calls causality order.
 
-An event is one atomic write, one group of asynchronous copies, or all of a thread's reads or plain
-writes between two of its releases. Each has a number, and a clock is the set of events that happen
-before some point, as the bits of an integer. So to synchronise is to OR two clocks.
+An event is one atomic write, one fence, one group of asynchronous copies, or all of a thread's
+reads or plain writes between two of its releases. Each has a number, and a clock is the set of
+events that happen before some point, as the bits of an integer. To synchronise is to OR two clocks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import NamedTuple
 
 from ..scheduler import Block, Kernel, Stream, Thread
-from .access import Access
+from .access import Access, Stack
 
 _NONE = -1
 
 # The threads that a scope takes in: those of a block, those of a rank's GPU, or the whole system's.
 Domain = Block | int | str
 SYSTEM = "sys"
-# What fences pass on, by the domain that the fence on the other side must also take in.
-Fenced = Mapping[Domain, int]
-UNFENCED: Fenced = MappingProxyType({})
+SCOPES = "cta", "gpu", SYSTEM
 
 
 class Assumptions(NamedTuple):
@@ -46,14 +43,26 @@ class View:
     writing: int = _NONE
     copying: int = _NONE
     groups: list[int] = field(default_factory=list)  # of copies, committed and not waited for
-    released: Fenced = field(default_factory=dict)  # by its fences, to its later atomic writes
-    observed: Fenced = field(default_factory=dict)  # by its atomic reads, for its next fence
+    observed: int = 0  # all that came before the atomic writes that it has read, fences included
     visible: int = 0  # writes that fences have made it sure to see, though they order nothing
+
+    def end_events(self) -> None:
+        """Its next read and its next plain write each begin a new one."""
+        self.reading = self.writing = _NONE
+
+
+class Fence(NamedTuple):
+    scope: str
+    stack: Stack
+    clock: int  # of its thread, itself included
+    observed: int
 
 
 class Order:
     def __init__(self, assumptions: Assumptions) -> None:
         self.views: defaultdict[Thread, View] = defaultdict(View)
+        self.fences: dict[int, Fence] = {}  # by event
+        self.fences_of: defaultdict[Domain, int] = defaultdict(int)  # those that take in a domain
         self._assumptions = assumptions
         self._events = 0
         self._streams: defaultdict[Stream, int] = defaultdict(int)  # their completed launches
@@ -105,39 +114,51 @@ class Order:
         """What an acquire learns by reading an atomic write that the thread makes now."""
         view, assumed = self.views[thread], self._assumptions
         if order == "release":
-            view.reading = view.writing = _NONE
+            view.end_events()
             return view.clock
         if scope != "sys":
             return 0
         inherited = view.inherited if assumed.kernel_end_releases else 0
         return inherited | (view.block_loads if assumed.finished_loads_stay else 0)
 
-    def fence(self, thread: Thread, scope: str) -> None:
-        """PTX's `membar`. It acquires for the atomic reads before it, and releases for the atomic
-        writes after it. Two fences pair up only if the scope of each takes in the other's thread.
-        """
-        view, block = self.views[thread], thread.block
-        nested: list[Domain] = [block, block.kernel.rank, SYSTEM]
-        domains = nested[: ("cta", "gpu", "sys").index(scope) + 1]
-        for domain in domains:
-            view.clock |= view.observed.get(domain, 0)
-            view.visible |= self._flushed[domain]
-        # Such fences also fall in one order, so two threads cannot each miss the other's write.
-        for domain in domains:
-            self._flushed[domain] |= view.clock | view.visible
-        view.released = {**view.released, **dict.fromkeys(domains, view.clock)}
-        view.reading = view.writing = _NONE
+    def fence(self, thread: Thread, scope: str, stack: Stack) -> None:
+        """PTX's `membar`, which is `fence.sc`. Those in each other's scope fall in one order.
 
-    def barrier(self, block: Block) -> None:
-        views = [self.views[thread] for thread in block.at_barrier]
-        clock = loads = visible = 0
+        This one follows each that happens before a write, if a read of that write happens before
+        this one: in the other order, the read would precede the write that it read. So a fence need
+        not be in the thread that raises or polls a flag, if a barrier lies between them.
+        """
+        view, block, event = self.views[thread], thread.block, self.new_event(thread)
+        nested: list[Domain] = [block, block.kernel.rank, SYSTEM]
+        domains = nested[: SCOPES.index(scope) + 1]
+        in_scope = 0
+        for domain in domains:
+            in_scope |= self.fences_of[domain]
+            view.visible |= self._flushed[domain]
+        while earlier := view.observed & in_scope & ~view.clock:
+            fence = self.fences[earlier.bit_length() - 1]
+            view.clock |= fence.clock
+            view.observed |= fence.observed
+        view.clock |= 1 << event
+        self.fences[event] = Fence(scope, stack, view.clock, view.observed)
+        for domain in domains:
+            self.fences_of[domain] |= 1 << event
+            # Others may fall either way, but two threads cannot each miss the other's write.
+            self._flushed[domain] |= view.clock | view.visible
+        view.end_events()
+
+    def barrier(self, threads: Iterable[Thread]) -> None:
+        views = [self.views[thread] for thread in threads]
+        clock = loads = visible = observed = 0
         for view in views:
             clock |= view.clock
             loads |= view.loads
             visible |= view.visible
+            observed |= view.observed
         for view in views:
             view.clock, view.block_loads, view.visible = clock, loads, visible
-            view.reading = view.writing = _NONE
+            view.observed = observed
+            view.end_events()
 
     def follow_stream(self, thread: Thread) -> None:
         view = self.views[thread]
@@ -149,12 +170,6 @@ class Order:
         for thread in threads:
             clock |= self.views.pop(thread, View()).clock
         self._streams[kernel.stream] |= clock
-
-
-def join(one: Fenced, other: Fenced) -> Fenced:
-    if not other:
-        return one
-    return {**one, **{domain: clock | one.get(domain, 0) for domain, clock in other.items()}}
 
 
 def morally_strong(one: Access, other: Access) -> bool:

@@ -1,7 +1,9 @@
 """The scheduler, telling the model of barriers and launches, and watching for hangs."""
 
 import sys
+from collections.abc import Callable, Iterable
 
+from ..memory import WORDS
 from ..scheduler import Block, Grid, Kernel, Scheduler, Thread
 from .access import EMULATOR, Stack, locate, stack_of
 from .faults import Deadlock, Divergence, Fault
@@ -15,7 +17,8 @@ class CheckedScheduler(Scheduler):
         """With `even`, threads keep about one pace, as suits a picture; without, some stall."""
         super().__init__(seed, alone=True)
         self.timeouts_allowed = 0  # how often all may wait, and time pass, before it is a deadlock
-        self.seed, self._model, self._even = seed, model, even
+        self.seed, self.model, self._even = seed, model, even
+        self.word_at: Callable[[int], object] = lambda address: WORDS[address >> 3]
         self._stall_chance = 0 if even else self._random.choice([0, 0.003, 0.03])
         self._threads: dict[Kernel, list[Thread]] = {}
 
@@ -28,7 +31,7 @@ class CheckedScheduler(Scheduler):
             raise
         finally:
             self._threads.clear()
-            self._model.restart()
+            self.model.restart()
 
     @property
     def runnable(self) -> int:
@@ -54,18 +57,18 @@ class CheckedScheduler(Scheduler):
 
     def wait_for_last_kernel(self) -> None:
         super().wait_for_last_kernel()
-        self._model.order.follow_stream(self.thread)
+        self.model.order.follow_stream(self.thread)
 
     def _start(self, rank: int, grid: Grid) -> Kernel:
         kernel = super()._start(rank, grid)
         self._threads[kernel] = list(kernel.threads)
         if not grid.overlaps:
             for thread in kernel.threads:
-                self._model.order.follow_stream(thread)
+                self.model.order.follow_stream(thread)
         return kernel
 
     def _complete(self, kernel: Kernel) -> None:
-        self._model.order.complete(kernel, self._threads.pop(kernel))
+        self.model.order.complete(kernel, self._threads.pop(kernel))
 
     def _draw_steps(self) -> int:
         return 0 if self._even else super()._draw_steps()
@@ -74,26 +77,35 @@ class CheckedScheduler(Scheduler):
         return 1 + self._random.random() / 3 if self._even else super()._draw_slowness()
 
     def _open_barrier(self, block: Block) -> None:
-        places = {_place(thread): thread for thread in block.at_barrier}
-        if len(places) > 1 or block.running < block.grid.threads:
+        if len(set(map(_place, block.at_barrier))) > 1 or block.running < block.grid.threads:
             gone = block.grid.threads - block.running
             raise Divergence(
                 f"{gone} of a block's threads left while the others wait"
                 if gone
                 else "a block's threads wait at different barriers",
-                [_where(thread) for thread in places.values()],
+                [where(thread) for thread in one_at_each_place(block.at_barrier)],
             )
-        self._model.order.barrier(block)
+        self.model.order.barrier(block.at_barrier)
         super()._open_barrier(block)
 
     def _idle(self) -> None:
         if self.timeouts_allowed == 0 or not self._parked:
-            places = {(t.block.kernel.rank, _place(t)): t for t in self._parked}
-            details = [_where(thread) for thread in places.values()]
+            details = list(map(self._describe_wait, one_at_each_place(self._parked)))
             raise Deadlock("every thread waits, so only a timeout could end the call", details)
         self.timeouts_allowed -= 1
-        self._model.versions.settle()
+        self.model.versions.settle()
         super()._idle()
+
+    def _describe_wait(self, thread: Thread) -> str:
+        lines = [where(thread)]
+        for address in thread.watched:
+            if area := self.model.areas.at_or_before(address):
+                lines.append(f"polls {area.describe(address)}, which holds {self.word_at(address)}")
+        return "\n    ".join(lines)
+
+
+def one_at_each_place(threads: Iterable[Thread]) -> Iterable[Thread]:
+    return {(each.block.kernel.rank, _place(each)): each for each in threads}.values()
 
 
 def _place(thread: Thread) -> tuple[int, ...]:
@@ -105,5 +117,5 @@ def _stack(thread: Thread) -> Stack:
     return stack_of(thread.greenlet.gr_frame or sys._getframe())  # A running one has no gr_frame.
 
 
-def _where(thread: Thread) -> str:
+def where(thread: Thread) -> str:
     return locate(thread, _stack(thread))

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from ..scheduler import Thread
 from .access import ASYNC, PLAIN, Access
 from .areas import Area
 from .faults import BadAddress, Race
-from .order import UNFENCED, Fenced, morally_strong
+from .order import morally_strong
 
 Key = tuple[Thread, int, str]  # thread, mask and order: only the last such access is kept
+NO_CHAIN = "no chain of barriers, releases and acquires leads from the first to the second"
 
 
 @dataclass(slots=True)
@@ -45,7 +47,7 @@ class Cell:
         elif first.order == ASYNC and first.thread is second.thread:
             cause = "the thread has not waited for its copy"
         else:
-            cause = "no chain of barriers, releases and acquires leads from the first to the second"
+            cause = NO_CHAIN
         place = self.area.describe(max(first.address, second.address))
         return Race(f"two accesses to {place} are unordered: {cause}", (first, second))
 
@@ -73,17 +75,24 @@ class Version(NamedTuple):
     value: int
     write: Access | None = None  # None for the value that every thread is sure to have seen
     passes_on: int = 0  # to an acquire that reads it
-    fenced: Fenced = UNFENCED  # to a fence that follows a read of it
+    fenced: int = (
+        0  # all that came before the writes that led to it, for a fence after a read of it
+    )
     follows: int = 0  # the writes that led to it through read-modify-writes
+    change: Callable[[int], int] | None = None  # by which it came from the value before
 
 
 class Versions:
-    """Each word's atomic writes, in the order in which they were made. A word has 4 or 8 bytes."""
+    """Each word's atomic writes, in the order in which they land. A word has 4 or 8 bytes."""
 
     def __init__(self, chance: random.Random) -> None:
         self._words: defaultdict[int, list[Version]] = defaultdict(list)
         self._settled: dict[int, int] = {}
+        self._used: dict[int, int] = {}  # the newest version that a thread's result rests on
         self._random = chance
+
+    def __iter__(self) -> Iterator[list[Version]]:
+        return iter(self._words.values())
 
     def latest(self, address: int, nbytes: int) -> Version:
         versions = self._words.get(address)
@@ -98,20 +107,57 @@ class Versions:
     def pick(self, address: int, nbytes: int, clock: int) -> Version:
         """Any value may be read until a newer one happens before the read."""
         versions = self._words.get(address)
-        if not versions:
-            return _in_memory(address, nbytes)
+        return versions[self._draw(address, clock)] if versions else _in_memory(address, nbytes)
+
+    def place(self, address: int, nbytes: int, clock: int, change: Callable[[int], int]) -> int:
+        """The index of the version that a read-modify-write reads.
+
+        It may overtake writes that do not happen before it, unless that would alter a value which
+        some thread has been given already.
+        """
+        current = _in_memory(address, nbytes)
+        if self.latest(address, nbytes).value != current.value:
+            self.forget(address)  # A write of another width has overlapped it.
+        versions = self._words.setdefault(address, [current])
+        index = self._draw(address, clock)
+        only_reads = change(versions[index].value) == versions[index].value
+        return index if only_reads else max(index, self._used.get(address, 0))
+
+    def at(self, address: int, index: int) -> Version:
+        return self._words[address][index]
+
+    def use(self, address: int, index: int) -> None:
+        """No write may land before this version any more."""
+        self._used[address] = max(index, self._used.get(address, 0))
+
+    def insert(self, address: int, nbytes: int, index: int, version: Version) -> None:
+        """The read-modify-writes that it has overtaken are made again, after it."""
+        versions = self._words[address]
+        overtaken = versions[index:]
+        del versions[index:]
+        self.append(address, nbytes, version)
+        for later in overtaken:
+            last = versions[-1]
+            assert later.change and last.write
+            fenced, follows = later.fenced | last.fenced, last.follows | 1 << last.write.event
+            again = later._replace(value=later.change(last.value), fenced=fenced, follows=follows)
+            self.append(address, nbytes, again)
+
+    def _draw(self, address: int, clock: int) -> int:
+        versions = self._words[address]
         index, oldest = len(versions) - 1, self._settled.get(address, 0)
         while index > oldest:
             write = versions[index].write
             if write is None or clock >> write.event & 1 or self._random.random() < 0.6:
                 break
             index -= 1
-        return versions[index]
+        return index
 
     def forget(self, address: int) -> None:
         """A plain write has replaced the word."""
         if self._words.pop(address, None):
             self._settled.pop(address, None)
+            self._used.pop(address, None)
 
     def settle(self) -> None:
         """Enough time has passed for every write to arrive. That orders nothing."""

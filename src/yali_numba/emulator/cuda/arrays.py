@@ -1,6 +1,5 @@
 """An array as a kernel sees it. Each access to an element goes through `Memory`."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from ..checker.access import current_stack, locate
 from ..checker.faults import BadAddress
 from .memory import Memory
+from .scalars import NUMBERS, Cast, Number, cast, scalar, typed
 from .threads import Twin
 
 
@@ -16,8 +16,8 @@ class Array(Twin):
     _spelling = "an array's "
 
     def __init__(self, name: str, values: Any, memory: Memory) -> None:
-        self.shape, self.ndim, self.size = values.shape, values.ndim, values.size
-        self.dtype = values.dtype
+        self.shape, self.ndim, self.size = typed((values.shape, values.ndim, values.size))
+        self.dtype = Cast(values.dtype)
         self._name, self._values, self._memory = name, values, memory
         self._address = values.ctypes.data
 
@@ -34,7 +34,7 @@ class Array(Twin):
         part, address = self._part(key)
         if part.ndim:
             return Array(self._spell(key), part, self._memory)
-        return widen(self._memory.read(part, address))
+        return Number(self._memory.read(part, address))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         part, address = self._part(key)
@@ -43,7 +43,7 @@ class Array(Twin):
             for index in np.ndindex(part.shape):
                 target[index] = value
         else:
-            self._memory.write(part, address, convert(value, self.dtype))
+            self._memory.write(part, address, convert(value, part.dtype))
 
     def element(self, key: Any) -> tuple[Any, int]:
         """A view of the one element that an atomic names, and its address."""
@@ -54,20 +54,24 @@ class Array(Twin):
 
     def _part(self, key: Any) -> tuple[Any, int]:
         """A view of what the key selects and, if that is one element, its address."""
-        indices, address = key if isinstance(key, tuple) else (key,), self._address
-        if len(indices) > self.ndim:
-            raise TypeError(f"{self._spell(key)} has too many indices for shape {self.shape}")
-        for index, length, stride in zip(indices, self.shape, self._values.strides, strict=False):
-            if isinstance(index, slice):
+        given, shape = key if isinstance(key, tuple) else (key,), self._values.shape
+        if len(given) > len(shape):
+            raise TypeError(f"{self._spell(key)} has too many indices for shape {shape}")
+        indices: list[int | slice] = []
+        address = self._address
+        for each, length, stride in zip(given, shape, self._values.strides, strict=False):
+            if isinstance(each, slice):
+                indices.append(each)
                 continue
-            if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            if not (isinstance(each, NUMBERS) and isinstance(value := scalar(each), np.integer)):
                 raise TypeError(f"the indices of {self._spell(key)} must be integers or slices")
-            if not -length <= index < length:  # Numba counts a negative index from the end.
+            if not -length <= (index := int(value)) < length:  # As in Numba, -1 is the last.
                 raise BadAddress(
-                    f"{self._spell(key)} is out of bounds: {self._name} has shape {self.shape}",
+                    f"{self._spell(key)} is out of bounds: {self._name} has shape {shape}",
                     [locate(self._memory.scheduler.thread, current_stack())],
                 )
-            address += operator.index(index) % length * stride
+            indices.append(index)
+            address += index % length * stride
         return self._values[(*indices, ...)], address
 
     def _spell(self, key: Any) -> str:
@@ -80,15 +84,6 @@ class Array(Twin):
         return f"{self._name}[{', '.join(map(spell, key if isinstance(key, tuple) else [key]))}]"
 
 
-def widen(value: Any) -> Any:
-    """Numba does integer arithmetic in 64 bits, where NumPy would keep the element's width."""
-    return np.int64(value) if value.dtype.kind in "iu" and value.itemsize < 8 else value
-
-
 def convert(value: Any, dtype: Any) -> Any:
-    """As a store converts: an integer that does not fit wraps around."""
-    if not isinstance(value, int | float | np.number | np.bool_):
-        raise TypeError(f"an element takes a number, not {type(value).__name__}")
-    if isinstance(value, int) and dtype.kind in "iu":
-        value = np.uint64(value % 2**64)
-    return np.asarray(value).astype(dtype)[()]
+    """As a store converts."""
+    return cast(scalar(value), dtype.type)

@@ -1,13 +1,17 @@
 """`cuda.atomic`. Each operation gives the value that the element had before."""
 
+import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .arrays import Array, convert, widen
+from .arrays import Array, convert
+from .callers import drops_result
 from .memory import Memory
+from .scalars import Number
 from .threads import Twin
 
 # The dtypes that Numba compiles an operation for.
@@ -17,21 +21,20 @@ _NUMBERS = (*_INTEGERS, "float32", "float64")
 
 # Each takes the element's value and the operands, and gives its new value.
 _OPERATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "add": (np.add, _NUMBERS),
-    "sub": (np.subtract, _NUMBERS),
+    "add": (operator.add, _NUMBERS),
+    "sub": (operator.sub, _NUMBERS),
     "max": (lambda old, new: new if old < new else old, _NUMBERS),
     "min": (lambda old, new: new if old > new else old, _NUMBERS),
     "nanmax": (np.fmax, _NUMBERS),
     "nanmin": (np.fmin, _NUMBERS),
-    "and_": (np.bitwise_and, _INTEGERS),
-    "or_": (np.bitwise_or, _INTEGERS),
-    "xor": (np.bitwise_xor, _INTEGERS),
+    "and_": (operator.and_, _INTEGERS),
+    "or_": (operator.or_, _INTEGERS),
+    "xor": (operator.xor, _INTEGERS),
     "exch": (lambda old, new: new, _INTEGERS),
     "cas": (lambda old, expected, new: new if old == expected else old, _INTEGERS),
     "inc": (lambda old, limit: 0 if old >= limit else int(old) + 1, _UNSIGNED),
     "dec": (lambda old, limit: limit if old == 0 or old > limit else int(old) - 1, _UNSIGNED),
 }
-_LOADS_WITH_ZERO = ("add", "sub", "or_", "xor")
 
 
 class Atomics(Twin):
@@ -42,19 +45,20 @@ class Atomics(Twin):
         for name in _OPERATIONS:
             setattr(self, name, partial(self._apply, name))
 
-    def compare_and_swap(self, array: Array, expected: Any, new: Any) -> Any:
+    def compare_and_swap(self, array: Array, expected: Any, new: Any) -> Number:
         return self._apply("cas", array, 0, expected, new)
 
-    def _apply(self, name: str, array: Array, index: Any, *operands: Any) -> Any:
+    def _apply(self, name: str, array: Array, index: Any, *operands: Any) -> Number:
         operation, dtypes = _OPERATIONS[name]
         if not isinstance(array, Array) or len(operands) != 1 + (name == "cas"):
             values = "the expected value and the new one" if name == "cas" else "a value"
             raise TypeError(f"cuda.atomic.{name} takes an array, an index, and {values}")
-        if (dtype := array.dtype) not in map(np.dtype, dtypes):
+        if (dtype := np.dtype(array.dtype)) not in map(np.dtype, dtypes):
             raise TypeError(f"cuda.atomic.{name} takes {', '.join(dtypes)}, and not {dtype}")
-        element, given = array.element(index), [convert(each, dtype) for each in operands]
-        if given[0] == given[-1] if name == "cas" else name in _LOADS_WITH_ZERO and not given[0]:
-            return widen(self._memory.poll(*element))
-        return widen(
-            self._memory.update(*element, lambda old: convert(operation(old, *given), dtype))
-        )
+        given = [convert(each, dtype) for each in operands]
+
+        def change(old: Any) -> Any:
+            return convert(operation(old, *given), dtype)
+
+        result_is_used = not drops_result(sys._getframe(1))
+        return Number(self._memory.update(*array.element(index), change, result_is_used))

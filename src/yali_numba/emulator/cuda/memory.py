@@ -11,34 +11,39 @@ import numpy as np
 from ...protocol.layout import VECTOR
 from ..checker.access import current_stack, locate
 from ..checker.areas import Area
+from ..checker.causes import explain
 from ..checker.faults import Race, Timeout
-from ..checker.model import Model
-from ..checker.scheduler import CheckedScheduler
 from ..memory import WORDS
+from .scalars import bits_of
+from .warps import GARBAGE, WarpScheduler
 
 # How often all threads may poll in vain, with nothing written meanwhile, before it is a deadlock.
 _PATIENCE = 100
-# The model keeps every atomic write, each larger than the last, so endless ones would fill memory.
+# The model keeps all of these, each larger than the last, so endless ones would fill memory.
 _MOST_ATOMIC_WRITES = 20_000
-_GARBAGE = 0xFF  # NaN, or -1
+_MOST_FENCES = 50_000
 
 
 class Memory:
     """Every access takes effect at once, and nothing is checked."""
 
-    def __init__(self, scheduler: CheckedScheduler) -> None:
+    def __init__(self, scheduler: WarpScheduler) -> None:
         self.scheduler = scheduler
         # The checker notes this, and goes on. If the write comes later, their race explains more.
         self.first_read_of_garbage: Race | None = None
+        self._polled: dict[int, Any] = {}  # elements, by address
         scheduler.timeouts_allowed = _PATIENCE
+        scheduler.word_at = lambda address: self._polled[address][()]
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: Any, values: Any = None) -> Any:
         """An array with whole vectors to itself, since the checker keeps its records by those."""
         nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        raw = np.full(nbytes + 2 * VECTOR, _GARBAGE, np.uint8)
+        raw = np.full(nbytes + 2 * VECTOR, GARBAGE, np.uint8)
         array = raw[-raw.ctypes.data % VECTOR :][:nbytes].view(dtype).reshape(shape)
         if values is not None:
             array[...] = values
+        if nbytes:
+            self.scheduler.model.areas.add(Area(array.ctypes.data, nbytes, name, shape=shape))
         return array
 
     def read(self, element: Any, address: int) -> Any:
@@ -53,24 +58,17 @@ class Memory:
         element[()] = value
         self._changed(address)
 
-    def poll(self, element: Any, address: int) -> Any:
-        """An atomic that would leave any value as it is, which is how Numba spells a load."""
+    def update(
+        self, element: Any, address: int, change: Callable[[Any], Any], result_is_used: bool
+    ) -> Any:
+        """An atomic. Gives the value that it found."""
         self.scheduler.step()
-        value = self._load(element, address)
-        if value.tobytes() == element.tobytes():  # After a stale value, poll again at once.
-            self._unchanged(address)
-        return value
-
-    def update(self, element: Any, address: int, change: Callable[[Any], Any]) -> Any:
-        """Any other atomic. Gives the value that it found."""
-        self.scheduler.step()
-        old = element[()]
-        new = change(old)
-        self._replace(element, address, new)
-        if new.tobytes() == old.tobytes():
-            self._unchanged(address)
-        else:
+        old = self._update(element, address, change, result_is_used)
+        if change(old).tobytes() != old.tobytes():
             self._changed(address)
+        elif old.tobytes() == element.tobytes():  # After a stale value, poll again at once.
+            self._polled[address] = element
+            self._unchanged(address)
         return old
 
     def fence(self, scope: str) -> None:
@@ -96,62 +94,74 @@ class Memory:
     def _plain(self, element: Any, address: int, writes: bool) -> None:
         pass
 
-    def _load(self, element: Any, address: int) -> Any:
-        return element[()]
-
-    def _replace(self, element: Any, address: int, value: Any) -> None:
-        element[()] = value
+    def _update(
+        self, element: Any, address: int, change: Callable[[Any], Any], result_is_used: bool
+    ) -> Any:
+        old = element[()]
+        element[()] = change(old)
+        return old
 
 
 class CheckedMemory(Memory):
     """Every access is put before the model, and each atomic has the scope given here."""
 
-    def __init__(self, scheduler: CheckedScheduler, model: Model, atomic_scope: str) -> None:
+    def __init__(self, scheduler: WarpScheduler, atomic_scope: str) -> None:
         super().__init__(scheduler)
-        self._model, self._scope = model, atomic_scope
-        self._unwritten: set[int] = set()
+        self._model, self._scope = scheduler.model, atomic_scope
+        self._unwritten: set[int] = set()  # the addresses of bytes
         self._atomic_writes = 0
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: Any, values: Any = None) -> Any:
         array = super().allocate(name, shape, dtype, values)
-        if array.size:
-            start = array.ctypes.data
-            self._model.areas.add(Area(start, array.nbytes, name, shape=shape))
-            if values is None:
-                self._unwritten.update(range(start, start + array.nbytes, array.itemsize))
+        if values is None:
+            self._unwritten.update(range(array.ctypes.data, array.ctypes.data + array.nbytes))
         return array
 
     def fence(self, scope: str) -> None:
         super().fence(scope)
-        self._model.order.fence(self.scheduler.thread, scope)
+        self._model.order.fence(self.scheduler.thread, scope, current_stack())
+        self._limit(len(self._model.order.fences), _MOST_FENCES, "fences")
 
     def _plain(self, element: Any, address: int, writes: bool) -> None:
-        self._model.plain(self.scheduler.thread, address, element.itemsize, writes)
+        try:
+            self._model.plain(self.scheduler.thread, address, element.itemsize, writes)
+        except Race as race:
+            raise explain(race, self._model) from None
         if writes:
-            self._unwritten.discard(address)
+            self._unwritten.difference_update(range(address, address + element.itemsize))
         else:
-            self._check_written(address)
+            self._check_written(element, address)
 
-    def _load(self, element: Any, address: int) -> Any:
-        self._check_written(address)
-        thread, nbytes = self.scheduler.thread, element.itemsize
-        word = self._model.load(thread, address, "relaxed", self._scope, nbytes)
-        return np.frombuffer(word.to_bytes(nbytes, "little"), element.dtype)[0]
+    def _update(
+        self, element: Any, address: int, change: Callable[[Any], Any], result_is_used: bool
+    ) -> Any:
+        def value_of(word: int) -> Any:
+            return np.frombuffer(word.to_bytes(element.itemsize, "little"), element.dtype)[0]
 
-    def _replace(self, element: Any, address: int, value: Any) -> None:
-        self._check_written(address)
-        self._atomic_writes += value.tobytes() != element.tobytes()
-        if self._atomic_writes > _MOST_ATOMIC_WRITES:
+        def change_word(word: int) -> int:
+            return bits_of(change(value_of(word)))
+
+        self._check_written(element, address)
+        thread, nbytes, scope = self.scheduler.thread, element.itemsize, self._scope
+        try:
+            word = self._model.update(thread, address, nbytes, change_word, scope, result_is_used)
+        except Race as race:
+            raise explain(race, self._model) from None
+        self._atomic_writes += change_word(word) != word
+        self._limit(self._atomic_writes, _MOST_ATOMIC_WRITES, "atomic writes")
+        return value_of(word)
+
+    def _limit(self, count: int, most: int, events: str) -> None:
+        if count > most:
             raise Timeout(
-                f"the kernel has made {_MOST_ATOMIC_WRITES} atomic writes, which is all that the "
-                "checker keeps; if it has no endless loop, give it less work",
+                f"the kernel has made {most} {events}, which is all that the checker keeps; "
+                "if it has no endless loop, give it less work",
                 [locate(self.scheduler.thread, current_stack())],
             )
-        word = int.from_bytes(value.tobytes(), "little")
-        self._model.update(self.scheduler.thread, address, word, self._scope, element.itemsize)
 
-    def _check_written(self, address: int) -> None:
-        if address in self._unwritten and self.first_read_of_garbage is None:
+    def _check_written(self, element: Any, address: int) -> None:
+        is_written = self._unwritten.isdisjoint(range(address, address + element.itemsize))
+        if not is_written and self.first_read_of_garbage is None:
             area = self._model.areas.at_or_before(address)
             assert area is not None
             self.first_read_of_garbage = Race(

@@ -1,5 +1,6 @@
 """Running the threads of a user's kernel, and saying where each was when something went wrong."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
@@ -12,6 +13,7 @@ from ..checker.faults import Fault, Timeout
 from ..checker.scheduler import CheckedScheduler
 from ..scheduler import Grid
 from ..watchdog import Expired, watchdog
+from .names import Shape
 
 
 def _in_kernel(stack: Stack) -> Stack:
@@ -23,8 +25,7 @@ def _in_kernel(stack: Stack) -> Stack:
 def run_ranks(
     scheduler: CheckedScheduler,
     bodies: Iterable[Callable[[], Any]],
-    blocks: int,
-    threads: int,
+    shape: Shape,
     timeout: float,
 ) -> Fault | None:
     """Gives the first fault. Any other error is raised, with a note of whose it is."""
@@ -45,6 +46,7 @@ def run_ranks(
             error.add_note(f"in {name_thread(thread)}, with seed {scheduler.seed}")
             raise
 
+    blocks, threads = math.prod(shape.blocks), math.prod(shape.threads)
     for rank, body in enumerate(bodies):
         scheduler.enqueue(rank, Grid(partial(run_thread, body), blocks, threads, 0, timeout_ns=0))
     try:

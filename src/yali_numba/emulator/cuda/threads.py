@@ -1,7 +1,7 @@
-"""The names of `numba.cuda` that touch no memory: indices and barriers, in one dimension."""
+"""What the shipped kernels use of `numba.cuda`: indices and barriers, in one dimension."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from ..scheduler import RUNNING
 
 
 class Dim3(NamedTuple):
-    x: int
-    y: int
-    z: int
+    x: Any
+    y: Any
+    z: Any
 
 
 class Twin:
@@ -19,7 +19,7 @@ class Twin:
 
     _spelling: str
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"the emulator does not support {self._spelling}{name}; "
             "docs/lessons.md lists what it supports"
@@ -52,32 +52,32 @@ class Threads(Twin):
     def gridDim(self) -> Dim3:
         return Dim3(RUNNING.get().thread.block.grid.blocks, 1, 1)
 
-    def grid(self, ndim: int) -> int | tuple[int, ...]:
-        return _first(ndim, (self.blockIdx.x * self.blockDim.x + self.threadIdx.x, 0, 0))
+    def grid(self, ndim: int) -> Any:
+        return first_axes(ndim, (self.blockIdx.x * self.blockDim.x + self.threadIdx.x, 0, 0))
 
-    def gridsize(self, ndim: int) -> int | tuple[int, ...]:
-        return _first(ndim, (self.gridDim.x * self.blockDim.x, 1, 1))
+    def gridsize(self, ndim: int) -> Any:
+        return first_axes(ndim, (self.gridDim.x * self.blockDim.x, 1, 1))
 
     def syncthreads(self) -> None:
         RUNNING.get().barrier(True)
 
     def syncthreads_and(self, predicate: int) -> int:
-        return int(RUNNING.get().barrier(_vote(predicate)))
+        return int(RUNNING.get().barrier(check_vote(predicate)))
 
     def syncthreads_or(self, predicate: int) -> int:
-        return int(not RUNNING.get().barrier(not _vote(predicate)))
+        return int(not RUNNING.get().barrier(not check_vote(predicate)))
 
     def nanosleep(self, duration: int) -> None:
         RUNNING.get().step()
 
 
-def _first(ndim: int, axes: tuple[int, int, int]) -> int | tuple[int, ...]:
+def first_axes(ndim: Any, axes: tuple[Any, ...]) -> Any:
     if ndim not in (1, 2, 3):
         raise ValueError(f"a grid has 1, 2 or 3 dimensions, not {ndim!r}")
     return axes[0] if ndim == 1 else axes[:ndim]
 
 
-def _vote(predicate: int) -> bool:
+def check_vote(predicate: Any) -> bool:
     if isinstance(predicate, bool | np.bool_):
         raise TypeError("Numba's barriers take an integer and not a bool; write cuda.int32(vote)")
     return bool(predicate)

@@ -117,7 +117,8 @@ class Recording(ABC):
         if (write := version.write) and write.rank != access.rank and write in self._points:
             # Later polls replace earlier ones, which found the peer not ready.
             label = self._activity(write)[1]
-            releases = write.order == "release" or SYSTEM in version.fenced
+            fenced = version.fenced & self._scheduler.model.order.fences_of[SYSTEM]
+            releases = write.order == "release" or fenced != 0
             self._arrows[id(span), write.rank] = Arrow(self._points[write], point, label, releases)
 
     def _extend_span(self, access: Access, point: Point) -> Span:
