@@ -8,17 +8,7 @@ from numba import cuda
 
 from yali_numba import lab
 
-NONE, BLOCK, GPU, SYSTEM = range(4)
-
-
-@cuda.jit(device=True)
-def fence(scope):
-    if scope == BLOCK:
-        cuda.threadfence_block()
-    elif scope == GPU:
-        cuda.threadfence()
-    elif scope == SYSTEM:
-        cuda.threadfence_system()
+from support.fences import BLOCK, GPU, NONE, SYSTEM, fence
 
 
 @cuda.jit

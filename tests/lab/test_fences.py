@@ -6,21 +6,12 @@ from numba import cuda
 
 from yali_numba import lab
 
+from support.fences import BLOCK, GPU, NONE, SYSTEM, fence
+
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
-NONE, BLOCK, GPU, SYSTEM = range(4)
 RACE = "race"
 APART = {"threads": (1, 1, 2), "blocks": (1, 2, 1), "gpus": (2, 1, 1)}  # ranks, blocks and threads
-
-
-@cuda.jit(device=True)
-def fence(scope):
-    if scope == BLOCK:
-        cuda.threadfence_block()
-    elif scope == GPU:
-        cuda.threadfence()
-    elif scope == SYSTEM:
-        cuda.threadfence_system()
 
 
 @cuda.jit(device=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .scalars import Cast, Number, cast, scalar, signature, typed
+from .scalars import NUMBERS, Cast, Number, cast, scalar, signature, typed
 
 # The functions of `math` that NumPy has under another name. Unlike Python's, NumPy's never raise.
 _IN_NUMPY = {"pow": "power"} | {
@@ -21,7 +21,8 @@ class Range:
     def __init__(self, *bounds: Any) -> None:
         kinds = [type(scalar(bound)) for bound in bounds]
         self.kind = signature(range, *kinds)[0]
-        self._range = range(*(cast(scalar(bound), self.kind) for bound in bounds))
+        self._range = whole = range(*(cast(scalar(bound), self.kind) for bound in bounds))
+        self.start, self.stop, self.step = typed((whole.start, whole.stop, whole.step))
 
     def __len__(self) -> int:
         return len(self._range)
@@ -62,15 +63,17 @@ def _extreme(beats: Callable[..., Any], ignoring_nan: np.ufunc, *numbers: Any) -
 def _math(name: str, *numbers: Any) -> Any:
     """In float32 if that is what the arguments are. Even `floor` gives a float."""
     values = list(map(scalar, numbers))
+    if name == "gcd":
+        return typed(math.gcd(*values))
+    if name == "log" and values[1:]:
+        return _math(name, values[0]) / _math(name, values[1])
+    # The second argument of these stays an integer.
     scales = name == "ldexp" or (name == "pow" and isinstance(values[1], np.int32))
     kind = signature(operator.truediv, type(values[0]), type(values[0 if scales else -1]))[-1]
     if kind is np.float16 and name not in _IN_FLOAT16:
         kind = np.float32
-    values = [
-        value if scales and at else np.float64(kind(value)) for at, value in enumerate(values)
-    ]
-    if name == "nextafter":
-        values = list(map(kind, values))
+    wide = kind if name == "nextafter" else np.float64
+    values = [each if scales and at else wide(kind(each)) for at, each in enumerate(values)]
     if name != "remainder" and hasattr(np, _IN_NUMPY.get(name, name)):  # NumPy's remainder is %.
         result = getattr(np, _IN_NUMPY.get(name, name))(*values)
     else:
@@ -99,11 +102,23 @@ def _ufunc(function: np.ufunc, *numbers: Any) -> Any:
     return typed(function(*(each if result is np.bool_ else cast(each, result) for each in values)))
 
 
+def _type(value: Any) -> Any:
+    return Cast(scalar(value).dtype) if isinstance(value, NUMBERS) else type(value)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    aliases: dict[Any, Any] = {_int: _type(0), _float: _type(0.0)}
+    listed = kinds if isinstance(kinds, tuple) else [kinds]
+    return any(aliases.get(kind, kind) == _type(value) for kind in listed)
+
+
 _BUILT_IN: dict[Any, Any] = {
     bool: Cast(np.dtype(bool)),
     int: _int,
     float: _float,
     round: _round,
+    type: _type,
+    isinstance: _isinstance,
     range: Range,
     len: lambda sized: typed(len(sized)),
     max: partial(_extreme, operator.gt, np.fmax),

@@ -10,8 +10,9 @@ import ast
 import builtins
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
+from itertools import repeat
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,6 +26,7 @@ from .source import site_of, spelt_out, tree_of, with_casts
 
 # Samples by name, with None for one whose type is not known. No path reaches a point that has none.
 Variables = dict[str, Any] | None
+Walks = dict[tuple[FunctionType, Any], "_Walk"]  # by function, and the types of its arguments
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
@@ -41,9 +43,8 @@ _OURS = __name__.rpartition(".")[0]
 def unify(value: Any, other: Any) -> Any:
     """The value, in the type that also holds the other."""
     if isinstance(value, Number) and isinstance(other, Number):
-        return Number(
-            cast(value.value, np.promote_types(value.value.dtype, other.value.dtype).type)
-        )
+        kind = np.promote_types(value.value.dtype, other.value.dtype).type
+        return Number(cast(value.value, kind))
     if isinstance(value, tuple) and isinstance(other, tuple) and len(value) == len(other):
         return getattr(value, "_make", tuple)(map(unify, value, other))
     return other if value is None else value
@@ -59,9 +60,9 @@ def type_of(value: Any) -> Any:
 
 def find_casts(kernel: FunctionType, arguments: list[Any]) -> dict[CodeType, Recast]:
     """For the kernel, and each function that it calls, in which two types meet."""
-    binding, walks = Binding(Samples(), {}), dict[tuple[Any, Any], _Walk]()
+    binding, walks = Binding(Samples(), {}), Walks()
     with np.errstate(all="ignore"):
-        _call(binding, walks, binding.function(kernel), *typed(tuple(arguments)))
+        _call(binding, walks, binding.function(kernel), typed(tuple(arguments)), {})
     recasts = {}
     for function in {function for (function, _), walk in walks.items() if walk.casts}:
         tables = {types: walk.casts for (each, types), walk in walks.items() if each is function}
@@ -77,9 +78,7 @@ def _cast_for(tables: dict[Any, dict[str, Any]], *arguments: Any) -> Callable[[s
     return lambda site, value: value if value is None else unify(typed(value), table.get(site))
 
 
-def _call(
-    binding: Binding, walks: dict[Any, "_Walk"], callee: Any, /, *given: Any, **named: Any
-) -> Any:
+def _call(binding: Binding, walks: Walks, callee: Any, given: Any, named: Any) -> Any:
     """A sample of the result. Whatever might have an effect, as `print` has, is not called."""
     if callee is Range:
         return [Number(Range(*(type(scalar(bound))(1) for bound in given)).kind(1))]
@@ -104,12 +103,10 @@ class _Walk:
 
     def __init__(self, function: Any, call: Callable[..., Any]) -> None:
         code, cells = function.__code__, function.__closure__ or ()
-        free = {
-            name: cell.cell_contents for name, cell in zip(code.co_freevars, cells, strict=True)
-        }
+        free = zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True)
         self.result: Any = None
         self._call, self._locals = call, {*code.co_varnames, *code.co_cellvars}
-        self._constants = vars(builtins) | function.__globals__ | free
+        self._constants = vars(builtins) | function.__globals__ | dict(free)
         self._samples: dict[ast.expr, Any] = {}
         self._mixed: set[Any] = set()  # the variables and expressions in which two types have met
         self._returns: set[ast.expr] = set()
@@ -122,9 +119,8 @@ class _Walk:
         names = (each for each in self._samples if getattr(each, "id", None) in self._mixed)
         mixed = *names, *(self._mixed & self._samples.keys())
         results = dict.fromkeys(self._returns if "return" in self._mixed else (), self.result)
-        return {
-            site_of(each): results.get(each, self._samples[each]) for each in (*mixed, *results)
-        }
+        samples = {each: self._samples[each] for each in mixed} | results
+        return {site_of(each): sample for each, sample in samples.items()}
 
     def block(self, statements: list[ast.stmt], variables: Variables) -> Variables:
         for statement in statements:
@@ -164,8 +160,7 @@ class _Walk:
         self._loops.append(exits)
         types, ends = None, True
         if isinstance(node, ast.For):
-            each = self._value(node.iter, start)
-            element = typed(next(iter(each), None)) if hasattr(each, "__iter__") else None
+            element = _element(self._value(node.iter, start))
         while types != (types := {name: type_of(each) for name, each in start.items()}):
             if isinstance(node, ast.For):
                 inside = self._assign([node.target], element, start)
@@ -194,9 +189,9 @@ class _Walk:
             if isinstance(target, ast.Name):
                 variables = variables | {target.id: sample}
             elif isinstance(target, ast.Tuple):
-                for index, part in enumerate(target.elts):
-                    has_part = isinstance(sample, tuple) and index < len(sample)
-                    variables = self._assign([part], sample[index] if has_part else None, variables)
+                parts = iter(sample) if isinstance(sample, tuple) else repeat(_element(sample))
+                for part in target.elts:
+                    variables = self._assign([part], next(parts, None), variables)
             else:
                 self._parts(target, variables)
         return variables
@@ -234,9 +229,8 @@ class _Walk:
                 return variables.get(name) if name in self._locals else self._constants[name]
             case ast.IfExp(test, body, orelse):
                 paths = self._taken(test, body, orelse, variables)
-                return reduce(
-                    partial(self._merge, node), [self._value(p, variables) for p in paths]
-                )
+                samples = [self._value(path, variables) for path in paths]
+                return reduce(partial(self._merge, node), samples)
             case ast.Lambda() | ast.ListComp() | ast.GeneratorExp() | ast.JoinedStr():
                 return None
         parts = self._parts(node, variables)
@@ -256,11 +250,13 @@ class _Walk:
             case ast.Subscript():
                 return _select(*parts)
             case ast.Call():
-                named = {
-                    str(each.arg): self._value(each.value, variables) for each in node.keywords
-                }
-                return self._call(*parts, **named)
+                named = {each.arg: self._value(each.value, variables) for each in node.keywords}
+                return self._call(parts[0], parts[1:], named)
         return None
+
+
+def _element(sample: Any) -> Any:
+    return typed(next(iter(sample), None)) if isinstance(sample, Iterable) else None
 
 
 def _select(whole: Any, key: Any) -> Any:

@@ -54,6 +54,9 @@ class Number:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return Number(scalar(other)).__divmod__(self)
+
     @property
     def real(self) -> "Number":
         return Number(self.value.real)
