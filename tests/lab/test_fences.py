@@ -164,6 +164,27 @@ def test_a_fence_counts_for_another_blocks_flag_only_if_it_happens_before_it(rel
     assert outcomes(kernel, grid=(2, 2, 1)) == {verdict}
 
 
+@pytest.mark.parametrize(("relay", "verdict"), [(GPU, (1, 0)), (NONE, RACE)])
+def test_a_fence_counts_for_another_blocks_poll_only_if_it_happens_after_it(relay, verdict):
+    @cuda.jit
+    def kernel(rank, words, seen):
+        block = cuda.blockIdx.x
+        if rank == 0 and block == 0:
+            words[X] = 1
+            fence(SYSTEM)
+            cuda.atomic.exch(words, FLAG, 1)
+        elif rank == 1 and block == 0:
+            wait(words, FLAG, 1)
+            fence(relay)
+            cuda.atomic.exch(words, (1, 0), 1)
+        elif rank == 1:
+            wait(words, (1, 0), 1)
+            fence(SYSTEM)
+            seen[X] = words[X]
+
+    assert outcomes(kernel, grid=(2, 2, 1)) == {verdict}
+
+
 @pytest.mark.parametrize(
     ("release", "acquire", "totals"),
     [(SYSTEM, SYSTEM, {2}), (NONE, SYSTEM, {1, 2}), (SYSTEM, NONE, {1, 2}), (GPU, GPU, {1, 2})],
@@ -194,6 +215,53 @@ def test_atomics_that_land_out_of_order_lose_no_update_and_give_each_ticket_once
         assert words[X] == 12 * 101 and sorted(tickets.flat) == list(range(12))
 
     lab.check(kernel, *np.zeros((2, 4, 3), np.int32), threads=1, verify=verify)
+
+
+def test_all_readers_see_adds_land_in_one_order():
+    @cuda.jit
+    def kernel(rank, words, seen):
+        cuda.atomic.add(words, X, 1 + rank)
+        seen[0, rank] = cuda.atomic.add(words, X, 0)
+
+    assert outcomes(kernel, seeds=60) == {(1, 3), (3, 2), (3, 3)}
+
+
+def test_a_write_that_changed_nothing_still_replaces_one_that_lands_before_it():
+    @cuda.jit
+    def kernel(rank, words, seen):
+        if rank == 0:
+            cuda.atomic.or_(seen, X, 1)
+            cuda.atomic.exch(seen, X, 1)
+        else:
+            cuda.atomic.add(seen, X, 3)
+
+    assert outcomes(kernel, seeds=40) == {(1, 0), (4, 0)}
+
+
+def test_a_counter_passes_on_every_release_whichever_add_lands_first():
+    @cuda.jit
+    def kernel(rank, words, seen):
+        words[rank, 0] = 1
+        fence(SYSTEM)
+        cuda.atomic.add(words, FLAG, 1)
+        if rank == 0:
+            wait(words, FLAG, 4)
+            fence(SYSTEM)
+            seen[X] = words[1, 0] + words[2, 0] + words[3, 0]
+
+    assert outcomes(kernel, grid=(4, 1, 1)) == {(3, 0)}
+
+
+def test_an_atomic_sees_a_wider_write_that_has_covered_its_word():
+    @cuda.jit
+    def kernel(rank, words, seen):
+        narrow, wide = cuda.shared.array(0, np.int32), cuda.shared.array(0, np.int64)
+        narrow[1] = 0
+        cuda.atomic.add(narrow, 1, 1)
+        wide[0] = 7 << 32
+        seen[X] = cuda.atomic.add(narrow, 1, 0)
+
+    assert outcomes(kernel, grid=(1, 1, 1), shared_bytes=8) == {(7, 0)}
 
 
 def test_a_release_carries_on_through_other_ranks_atomics():

@@ -166,7 +166,7 @@ def test_a_variable_has_one_type_on_all_paths(launch):
     @cuda.jit
     def kernel(rank, words, floats, out):
         f, row, counter = floats[rank], out[rank], words[rank]
-        row[0], row[1] = square_if(True, f), square_if(True, counter) < 0
+        row[0], row[1] = square_if(True, f), square_if(True, counter) - np.uint32(5) < 0
         best, count = f, np.uint64(2**60)
         while True:
             if cuda.atomic.add(words, rank, 0) == 0:
@@ -184,7 +184,7 @@ def test_a_variable_has_one_type_on_all_paths(launch):
         row[7], row[8] = TABLE[rank] * TABLE[rank], STEP.size + STEP.size + STEP.scale
 
     f, out = np.float32(0.1), np.zeros((1, 9))
-    launch(kernel, np.uint32([2**32 - 1]), np.float32([f]), out)
+    launch(kernel, np.uint32([2]), np.float32([f]), out)
     wide = float(f) ** 2
     assert out[0].tolist() == [wide, 1, wide, 1, 0, wide, f * f, 2**60, 400 + float(f)]
 
