@@ -103,6 +103,13 @@ for exact, kernel in (False, "nccl"), (False, "nccl"), (None, "ours"):
             comm.allreduce(arrays)  # Both ranks are handed one stream.
         comm.sync()
         assert all(torch.equal(array, (4 * ramp + 2).float()) for array in arrays)
+
+# With as many blocks as NCCL takes by itself, these would not all fit on the GPU.
+with yali.Comm([0] * 4, tuning="nvlink", timeout=10) as comm:
+    arrays = [(ramp + rank).float() for rank in comm.ranks]
+    comm.allreduce(arrays, plan=comm.plan(len(ramp), "float32", kernel="nccl"))
+    comm.sync()
+    assert torch.equal(arrays[3], (4 * ramp + 6).float())
 """
 
 
@@ -112,4 +119,5 @@ def test_nccl_gets_the_sizes_that_it_wins_only_if_the_comm_need_not_be_exact(tmp
     if version() < 23000:
         pytest.skip("needs NCCL 2.30 or later, which lets ranks share a GPU")
     variables = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "YALI_DEV_FORCE_CHECK": "1"}
+    variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     run_python(_WITH_NCCL.format(folder=str(tmp_path)), **variables)

@@ -71,7 +71,7 @@ def test_integers_widen_wrap_and_never_raise(launch, tmp_path):
         "np.uint64(nought - 1) >> 1": 2**63 - 1,
         "u // nought + u % nought + divmod(u, nought)[0]": 0,
         "(nought + 2) ** (nought - 1)": 0,
-        "(nought + 3) ** 39": int(float(3**39)),
+        "(nought + 3) ** 39": 3**39,
         "u << nought + 64": 0,
         "-np.int64(u) >> nought + 200": -1,
         "type(u)(nought - 1)": 2**32 - 1,

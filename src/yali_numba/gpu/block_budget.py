@@ -4,6 +4,7 @@ A block waits for its peers, and keeps its place on the GPU meanwhile. Count a G
 many as it holds of our largest block, so that blocks of any mix fit while a seat is free.
 
 On separate GPUs, block i waits only for the peers' blocks up to i, and GPUs start blocks in order.
+(Blocks that share a row also wait for each other, and their kernel's spec allows for that.)
 So a call is stuck only while some rank's GPU is full and holds none of it. A stuck call of R ranks
 that has seats on r full GPUs is thus in flight on r + 1 of them, and r is below R. `seats_for`
 keeps its seats there below (r + 1) sixths of a GPU. So if those GPUs are all full, one of them has

@@ -100,11 +100,18 @@ class Nccl:
                 ) from error
 
     def _join(self, team: Team, unique: bytes) -> None:
-        join, size = self._nccl.comm_init_rank_scalable, len(team.members)
-        futures = [
-            _in_thread(gpu, partial(join, size, team.members.index(rank), 1, bytearray(unique), 0))
-            for rank, gpu in zip(self._ranks, self._runtime.gpus, strict=True)
-        ]
+        def join(rank: int, gpu: Gpu) -> Any:
+            config = None
+            if (sharing := self._runtime.gpus.count(gpu)) > 1:
+                # Each of NCCL's blocks fills a multiprocessor, and waits for the other ranks'.
+                config = self._nccl.Config()
+                config.max_ctas = max(1, gpu.capacity.multiprocessors * 3 // (4 * sharing))
+            place = len(team.members), team.members.index(rank)
+            pointer = 0 if config is None else config.ptr
+            return self._nccl.comm_init_rank_scalable(*place, 1, bytearray(unique), pointer)
+
+        ranks = zip(self._ranks, self._runtime.gpus, strict=True)
+        futures = [_in_thread(gpu, partial(join, rank, gpu)) for rank, gpu in ranks]
         done, late = wait(futures, min(self._timeout, threading.TIMEOUT_MAX))
         self._comms[team.name] = [
             future.result() if future in done and not future.exception() else None

@@ -174,8 +174,7 @@ def _pow(base: Any, exponent: Any) -> Any:
     result = kind(1)
     while left:
         result, base, left = result * base if left & 1 else result, base * base, left >> 1
-    # Numba-CUDA passes even an integer's power through float64.
-    return cast(1 / np.float64(result) if exponent < 0 else np.float64(result), kind)
+    return cast(1 / np.float64(result), kind) if exponent < 0 else result
 
 
 def _shift(function: Callable[..., Any]) -> Callable[..., Any]:
