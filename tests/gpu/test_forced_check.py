@@ -23,7 +23,7 @@ def forced(tmp_path, monkeypatch):
     """Other tests may keep the GPU busy, which must not stop the timing here."""
     monkeypatch.setenv("YALI_DEV_FORCE_CHECK", "1")
     monkeypatch.setattr(kept, "path_for", lambda runtime, suffix: tmp_path / f"kept{suffix}")
-    monkeypatch.setattr("yali_numba.tuning.changes._DRIFT", 1e9)
+    monkeypatch.setattr("yali_numba.tuning.timer._DRIFT", 1e9)
     monkeypatch.setattr("yali_numba.tuning.set_up.MOST_SECONDS", 1e9)
 
 
@@ -88,10 +88,10 @@ def test_ranks_with_a_comm_each_come_to_one_table():
 _WITH_NCCL = """
 import pathlib, torch
 import yali_numba as yali
-from yali_numba.tuning import changes, kept, set_up
+from yali_numba.tuning import kept, set_up, timer
 
 kept.path_for = lambda runtime, suffix: pathlib.Path({folder!r}) / f"kept{{suffix}}"
-changes._DRIFT = set_up.MOST_SECONDS = 1e9
+timer._DRIFT = set_up.MOST_SECONDS = 1e9
 # NCCL uses the GPU's own memory whatever our transport, and so wins at large sizes.
 for exact, kernel in (False, "nccl"), (False, "nccl"), (None, "ours"):
     with yali.Comm([0, 0], transport="host", exact=exact, timeout=60) as comm:
@@ -103,6 +103,13 @@ for exact, kernel in (False, "nccl"), (False, "nccl"), (None, "ours"):
             comm.allreduce(arrays)  # Both ranks are handed one stream.
         comm.sync()
         assert all(torch.equal(array, (4 * ramp + 2).float()) for array in arrays)
+
+# With as many blocks as NCCL takes by itself, these would not all fit on the GPU.
+with yali.Comm([0] * 4, tuning="nvlink", timeout=10) as comm:
+    arrays = [(ramp + rank).float() for rank in comm.ranks]
+    comm.allreduce(arrays, plan=comm.plan(len(ramp), "float32", kernel="nccl"))
+    comm.sync()
+    assert torch.equal(arrays[3], (4 * ramp + 6).float())
 """
 
 
@@ -112,4 +119,5 @@ def test_nccl_gets_the_sizes_that_it_wins_only_if_the_comm_need_not_be_exact(tmp
     if version() < 23000:
         pytest.skip("needs NCCL 2.30 or later, which lets ranks share a GPU")
     variables = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "YALI_DEV_FORCE_CHECK": "1"}
+    variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     run_python(_WITH_NCCL.format(folder=str(tmp_path)), **variables)

@@ -92,14 +92,26 @@ class Nccl:
         self._nccl: Any = _import_bindings()
         with gpus[0].current():
             led = [team for team in teams if team.members[0] in self._ranks]
-            return {team.name: bytes(self._nccl.get_unique_id()).hex() for team in led}
+            try:
+                return {team.name: bytes(self._nccl.get_unique_id()).hex() for team in led}
+            except self._nccl.NCCLError as error:
+                raise YaliError(
+                    f"NCCL did not start ({error}); NCCL_DEBUG=WARN shows why"
+                ) from error
 
     def _join(self, team: Team, unique: bytes) -> None:
-        join, size = self._nccl.comm_init_rank_scalable, len(team.members)
-        futures = [
-            _in_thread(gpu, partial(join, size, team.members.index(rank), 1, bytearray(unique), 0))
-            for rank, gpu in zip(self._ranks, self._runtime.gpus, strict=True)
-        ]
+        def join(rank: int, gpu: Gpu) -> Any:
+            config = None
+            if (sharing := self._runtime.gpus.count(gpu)) > 1:
+                # Each of NCCL's blocks fills a multiprocessor, and waits for the other ranks'.
+                config = self._nccl.Config()
+                config.max_ctas = max(1, gpu.capacity.multiprocessors * 3 // (4 * sharing))
+            place = len(team.members), team.members.index(rank)
+            pointer = 0 if config is None else config.ptr
+            return self._nccl.comm_init_rank_scalable(*place, 1, bytearray(unique), pointer)
+
+        ranks = zip(self._ranks, self._runtime.gpus, strict=True)
+        futures = [_in_thread(gpu, partial(join, rank, gpu)) for rank, gpu in ranks]
         done, late = wait(futures, min(self._timeout, threading.TIMEOUT_MAX))
         self._comms[team.name] = [
             future.result() if future in done and not future.exception() else None
