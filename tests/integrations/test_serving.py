@@ -19,6 +19,7 @@ from yali_numba.integrations.serving.hooks import Server
 from yali_numba.integrations.serving.service import ALLGATHER, ALLREDUCE, NORM, Group, serve
 
 from support.launch import launch, scenarios_in
+from support.scripts import run_python
 from support.servers.runs import DEVICES
 from support.torch_groups import same
 
@@ -45,6 +46,15 @@ def test_a_server_whose_hooks_have_moved_is_refused_with_the_versions_that_work(
         server.require({"json:dumps": "value", "json:gone": "", "json.gone:name": ""})
     told = "no longer takes (value)", "json:gone is missing", "json.gone:name is", "pytest 1.0, or"
     assert all(words in str(raised.value) for words in (*told, pytest.__version__, "YALI_IT"))
+
+
+def test_without_its_variable_the_sglang_plugin_loads_nothing():
+    run_python("""
+    import sys
+    from importlib.metadata import entry_points
+    entry_points(group="sglang.srt.plugins")["yali"].load()()
+    assert not {"torch", "yali_numba.comm", "yali_numba.integrations.sglang"} & set(sys.modules)
+    """)
 
 
 @contextmanager

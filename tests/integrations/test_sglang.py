@@ -17,7 +17,7 @@ from yali_numba.integrations.serving.gains import UNTIMED, Gains
 
 from support import norm as reference
 from support.launch import launch, run, scenarios_in
-from support.servers import checkpoints, runs, tokens
+from support.servers import runs, tokens
 from support.servers.calls import calls_on_comms
 from support.servers.runs import DEVICES, as_counted, as_documented, run_engine
 from support.torch_groups import same
@@ -192,7 +192,7 @@ def test_the_plugin_in_two_workers(device, tmp_path):
     scenarios += [] if device == "cpu" else [_it_is_timed_and_replays_in_sglangs_capture]
     scenarios += [_the_comm_is_closed_with_its_group]
     env = runs.variables(device, tmp_path) | ON
-    checkpoints.save("llama", tmp_path, hidden=64)
+    runs.checkpoint("llama", "cpu", tmp_path)
     launch("torchrun", 2, scenarios, tmp_path, device=device, env=env, timeout=500).check()
 
 

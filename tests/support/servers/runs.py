@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ..launch import run
-from . import checkpoints, tokens
+from . import tokens
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "serving.md").read_text()
 PROMPTS = tokens.prompts(2, 3, 5, 8)
@@ -44,6 +44,8 @@ def variables(device, folder):
 
 
 def checkpoint(family, device, folder):
+    from . import checkpoints  # Only here, as it loads Transformers, which takes seconds.
+
     return str(checkpoints.save(family, folder, hidden=64 if device == "cpu" else 1024))
 
 
