@@ -28,19 +28,17 @@ _VLLM = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-_NO_GPU = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_DISABLE_PYNCCL": "1",
-    "SGLANG_USE_CPU_ENGINE": "1",
-    # SGLang wants a processor for each rank, and is content with the same one.
-    "SGLANG_CPU_OMP_THREADS_BIND": "|".join([str(min(os.sched_getaffinity(0)))] * 4),
-}
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "VLLM_DISABLE_PYNCCL": "1", "SGLANG_USE_CPU_ENGINE": "1"}
 
 
 def variables(device, folder):
     """For a process of either server: loopback only, and with caches of its own."""
-    caches = {name: str(folder / name) for name in ("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR")}
-    return _OFFLINE | _VLLM | _SGLANG | caches | (_NO_GPU if device == "cpu" else {})
+    chosen = {name: str(folder / name) for name in ("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR")}
+    if device == "cpu":
+        # SGLang wants a processor for each rank, and is content with the same one.
+        processors = "|".join([str(min(os.sched_getaffinity(0)))] * 4)
+        chosen |= _NO_GPU | {"SGLANG_CPU_OMP_THREADS_BIND": processors}
+    return _OFFLINE | _VLLM | _SGLANG | chosen
 
 
 def checkpoint(family, device, folder):
