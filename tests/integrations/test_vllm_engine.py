@@ -67,14 +67,17 @@ def test_it_fuses_as_the_manual_says_and_gives_stocks_tokens(family, modes, devi
         assert line in MANUAL if device == "cpu" else "as timed" in line
 
 
-@pytest.mark.gpu
 @MORE
-def test_a_prompts_bits_depend_on_the_batch_in_stock_and_not_with_the_switch(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_prompts_bits_depend_on_the_batch_in_stock_and_not_with_the_switch(device, tmp_path):
     """At 2 ranks every order of adding is the same, so this takes 4."""
-    given = {"prompts": tokens.prompts(5, 33, 100, 257, 400), "alone": True, "ranks": 4}
-    stock = run_engine("vllm", "llama", 0, tmp_path, compiles=False, **given)
+    lengths = (2, 5, 9, 17) if device == "cpu" else (5, 33, 100, 257, 400)
+    given = {"prompts": tokens.prompts(*lengths), "alone": True, "ranks": 4}
+    stock = run_engine("vllm", "llama", device, tmp_path, compiles=False, **given)
     assert stock["alone"] != stock["together"]
-    ours = run_engine("vllm", "llama", 0, tmp_path, env=ON | {"VLLM_BATCH_INVARIANT": "1"}, **given)
+    ours = run_engine(
+        "vllm", "llama", device, tmp_path, env=ON | {"VLLM_BATCH_INVARIANT": "1"}, **given
+    )
     assert ours["alone"] == ours["together"]
     column = COLUMNS[ours["mode"] == "VLLM_COMPILE"]  # vLLM chooses by the GPU.
     assert as_counted(ours["one_step"]) == as_documented("Llama", column)

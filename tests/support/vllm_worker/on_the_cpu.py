@@ -1,6 +1,6 @@
 """A worker with no GPU: vLLM's CUDA platform, and the model runner that it has for CPUs.
 
-Its kernels for attention, experts and fp8 matmuls are done in torch. gloo stands for NCCL.
+Its kernels for attention, experts and matmuls are done in torch. gloo stands for NCCL.
 """
 
 import vllm.v1.worker.cpu.shm  # noqa: F401 - it stands in for streams and events
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from vllm import _custom_ops
 from vllm.distributed import parallel_state
+from vllm.model_executor.determinism import batch_invariant
+from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 from vllm.v1.worker import gpu_worker, worker_base
 from vllm.v1.worker.cpu import standalone_model_runner
@@ -50,6 +51,11 @@ def _apply_experts(self, hidden_states, router_logits, *_, **__):
     return None, torch.einsum("te,eth->th", router_logits.softmax(-1), outs)
 
 
+def _multiply_by_rows(x, weight, bias=None):
+    """For vLLM's batch invariant matmul. The tests' models have no bias."""
+    return (x.double().unsqueeze(-2) * weight.double()).sum(-1).to(x.dtype)
+
+
 @torch.library.custom_op("tests::scaled_mm", mutates_args=())
 def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     return ((a.float() * scale_a) @ (b.float() * scale_b)).bfloat16()
@@ -60,9 +66,14 @@ _custom_ops.cutlass_scaled_mm = lambda a, b, scale_a, scale_b, **_: _scaled_mm(
     a, b, scale_a, scale_b
 )
 _custom_ops.scaled_fp8_quant = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)
+batch_invariant.enable_batch_invariant_mode = lambda: None  # It swaps kernels of CUDA's.
+for _layers in linear, vocab_parallel_embedding:
+    _layers.linear_batch_invariant = _multiply_by_rows
 MoERunner._apply_quant_method = _apply_experts
 torch.accelerator.max_memory_allocated = lambda: 0
-VocabParallelEmbedding.use_fused_embedding = property(lambda self: False, lambda self, value: None)
+vocab_parallel_embedding.VocabParallelEmbedding.use_fused_embedding = property(
+    lambda self: False, lambda self, value: None
+)
 TritonAttentionImpl.forward = _attend
 TritonAttentionImpl.do_kv_cache_update = lambda *arguments, **keywords: None
 standalone_model_runner.DeviceMemoryProfiler = lambda: nullcontext(
