@@ -277,7 +277,7 @@ def test_captured_launches_have_labels_of_their_own_and_plain_ones_share_one(rig
 
 
 def test_a_green_contexts_stream_takes_the_calls_that_fit_in_it():
-    with stand_in(2) as driver, yali.Comm([0, 1]) as comm:
+    with stand_in(2, card="H100") as driver, yali.Comm([0, 1]) as comm:
         arrays = [driver.array(gpu, np.full(1 << 12, 1 + gpu, "int32")) for gpu in (0, 1)]
         streams = [driver.stream(0), driver.stream(1, green=1)]
         small, large = (

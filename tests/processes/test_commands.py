@@ -30,7 +30,7 @@ def test_info_shows_peer_access_and_why_the_transport_is_host():
         three, two = invoke("info").stdout, invoke("info", "-g", "2").stdout
     assert "3 ranks on 3 GPUs, in one process" in three
     assert re.search("GPU 0 .*peer access to GPU 1\nGPU 1 .*peer access to GPU 0 2\n", three)
-    assert "Transport  host (GPU 0 has no peer access to GPU 2)\nTable      host\n" in three
+    assert "Transport  host (GPU 0 has no peer access to GPU 2)\nTable      host (" in three
     assert "Transport  peer\nTable      nvlink\n" in two
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from yali_numba import Comm
 from yali_numba.measure import report
+from yali_numba.measure.job import Job
 from yali_numba.measure.plot import draw_sweep
-from yali_numba.tuning import timing
 
 from support.cli import assert_refused, sweep_rows, yali
 from support.launch import run
@@ -105,7 +105,7 @@ def steps(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: sum(map(costs.get, done)))
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(timing, "wait", lambda endpoints: done.append("w"))
-    monkeypatch.setattr(timing.Job, "barrier", lambda job: done.append("b"))
+    monkeypatch.setattr(Job, "barrier", lambda job: done.append("b"))
     monkeypatch.setattr(Comm, "allreduce", lambda *given, **rest: done.append("c"))
     return done
 
@@ -142,7 +142,7 @@ def test_the_average_is_over_processes(flag, microseconds, steps, monkeypatch):
         is_a_time = isinstance(value, list) and isinstance(value[0], float)
         return [[value[0] * factor] for factor in (2, 1, 6)] if is_a_time else [value]
 
-    monkeypatch.setattr(timing.Job, "allgather", allgather)
+    monkeypatch.setattr(Job, "allgather", allgather)
     assert float(sweep_rows(yali(f"{ONE_SIZE} -c 0 {flag}"))[0][5]) == microseconds
 
 

@@ -18,8 +18,9 @@ from ..errors import CommClosed, YaliError
 from ..group.base import barrier
 from ..group.join import Membership
 from ..protocol.dtypes import Dtype, as_dtype
+from ..runtime.base import held_up
 from ..util.log import logger
-from ..util.waiting import ends_within, held_up
+from ..util.waiting import ends_within
 from .calls import Calls
 from .options import Options, check_timeout
 from .startup import Resources, start

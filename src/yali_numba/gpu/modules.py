@@ -9,8 +9,9 @@ from ..compile import cache
 from ..errors import YaliError
 from ..kernels import spec_of
 from ..protocol.variant import Variant
+from ..runtime.base import held_up
 from ..util.log import logger
-from ..util.waiting import ends_within, held_up
+from ..util.waiting import ends_within
 from .blocks import resident_blocks
 from .device import Gpu
 from .driver import LAUNCH_LOCK, DriverError, beside_any_capture, checked, cu

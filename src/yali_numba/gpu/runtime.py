@@ -15,12 +15,12 @@ from ..protocol.call import EVERYWHERE, PRIVATE, Call
 from ..protocol.dtypes import Dtype
 from ..protocol.layout import EXIT_FLAGS, REGION_SHIFTS, RINGS, STATE_BYTES, WORKSPACE_BYTES
 from ..protocol.variant import Variant
-from ..runtime.base import Shifts, abandon
+from ..runtime.base import Shifts, abandon, held_up
 from ..runtime.board import Board
 from ..runtime.launch import Launch, Launcher
 from ..runtime.scratch import Scratch
 from ..util.log import is_set, logger, switched_on
-from ..util.waiting import ends_within, held_up
+from ..util.waiting import ends_within
 from . import memory, modules, peer_memory
 from .block_budget import crowding, half_of_gpus, take_budget
 from .device import open_gpu

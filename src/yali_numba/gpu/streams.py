@@ -7,7 +7,8 @@ from typing import Any
 
 from ..buffers.arguments import per_rank
 from ..buffers.arrays import LEGACY_STREAM, Buffer, Stream, is_handle
-from ..util.waiting import held_up, nap
+from ..runtime.base import held_up
+from ..util.waiting import nap
 from .device import Gpu
 from .driver import DriverCall, beside_any_capture, call_all, checked, cu, current_context
 from .green import is_green_on

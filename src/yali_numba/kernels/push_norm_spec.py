@@ -24,7 +24,6 @@ class Norm(KernelSpec):
     collective = "allreduce_rmsnorm"
     steps: ClassVar = {
         "accumulate": ("reduce", "sum the squares"),
-        "swap": ("wait", "swap with the row's other blocks"),
         "normalise_last": ("reduce", "normalise a row"),
     }
 

@@ -88,7 +88,7 @@ def _to_next_rank(testbed: Testbed, nbytes: int, undo: ExitStack) -> list[Copy]:
 def _both_ways_to_host(testbed: Testbed, nbytes: int, undo: ExitStack) -> list[Copy]:
     copies = []
     for endpoint, target, source in _within_device(testbed, nbytes, undo):
-        second = GpuEndpoint(endpoint.gpu.index, undo)
+        second = GpuEndpoint(endpoint.gpu.index, undo, beside=endpoint)
         copies.append(Copy(endpoint, endpoint.allocate_pinned(nbytes, undo), source))
         copies.append(Copy(second, target, endpoint.allocate_pinned(nbytes, undo)))
     return copies

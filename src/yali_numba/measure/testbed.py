@@ -90,6 +90,6 @@ def _endpoints(job: Job, undo: ExitStack) -> list[Endpoint]:
         return [CpuEndpoint() for _ in job.devices]
     from ..tuning.gpu_endpoint import GpuEndpoint
 
-    first, *others = (GpuEndpoint(int(device), undo) for device in job.devices)
-    first.prepare_to_read(undo, others)
-    return [first, *others]
+    first = GpuEndpoint(int(job.devices[0]), undo)
+    first.prepare_to_read(undo)
+    return [first, *(GpuEndpoint(int(device), undo, beside=first) for device in job.devices[1:])]

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ..buffers.arrays import Buffer
 from ..buffers.regions import Regions
+from ..errors import CommTimeout
 from ..group.base import Group, gather
 from ..protocol.dtypes import Dtype
 from ..protocol.variant import Variant
@@ -25,6 +26,13 @@ def learn_shifts(group: Group, addresses: Sequence[int]) -> list[int]:
     (local_rank,) = group.local_ranks
     everyone = gather(group, "addresses", [list(addresses)])
     return [theirs[local_rank] - addresses[local_rank] for theirs in everyone]
+
+
+def held_up(seconds: float) -> CommTimeout:
+    return CommTimeout(
+        f"set-up waited {seconds:g} s for a GPU, on which a kernel may be waiting for something "
+        "else, as a posted receive does; make the Comm before that, or pass a longer timeout"
+    )
 
 
 def abandon(release: Callable[[], None], timeout: float) -> None:

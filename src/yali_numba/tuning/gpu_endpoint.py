@@ -1,6 +1,6 @@
 """An endpoint on a GPU, on the driver alone: no array framework is needed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,8 @@ READERS[DeviceArray] = attrgetter("buffer")
 
 
 class GpuEndpoint:
-    def __init__(self, index: int, undo: ExitStack) -> None:
+    def __init__(self, index: int, undo: ExitStack, *, beside: "GpuEndpoint | None" = None) -> None:
+        """Endpoints of one process read in turn, so one `beside` another borrows its buffers."""
         self.gpu: Gpu = open_gpu(index)
         self.identity = self.gpu.uuid
         self.hardware: dict[str, Any] = {
@@ -43,15 +44,12 @@ class GpuEndpoint:
             self.cuda_stream = streams.new_stream(self.gpu, undo)
         self.stream = self  # A Comm takes any object with a `cuda_stream`.
         self._capturing = False
-        self._staging: SimpleQueue[int] = SimpleQueue()
+        self._staging: SimpleQueue[int] = beside._staging if beside else SimpleQueue()
 
-    def prepare_to_read(self, undo: ExitStack, others: Iterable["GpuEndpoint"] = ()) -> None:
-        """Endpoints of one process read in turn, so the `others` borrow this one's buffers."""
+    def prepare_to_read(self, undo: ExitStack) -> None:
         pinned = self.allocate_pinned(READING_THREADS * CHUNK_BYTES, undo)
         for thread in range(READING_THREADS):
             self._staging.put(pinned + thread * CHUNK_BYTES)
-        for other in others:
-            other._staging = self._staging
 
     def free_bytes(self) -> int:
         return int(self.gpu.call(cu.cuMemGetInfo)[0])

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ..errors import CommTimeout
-
 _RARE_TAG = 32_749
 _NAP_SECONDS = 0.002
 
@@ -58,10 +56,3 @@ def ends_within(seconds: float, work: Callable[[], Any]) -> bool:
             return False
     future.result()
     return True
-
-
-def held_up(seconds: float) -> CommTimeout:
-    return CommTimeout(
-        f"set-up waited {seconds:g} s for a GPU, on which a kernel may be waiting for something "
-        "else, as a posted receive does; make the Comm before that, or pass a longer timeout"
-    )
