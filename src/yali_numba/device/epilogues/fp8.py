@@ -12,7 +12,8 @@ from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
 from ..rows import first_in_segment, position
-from ..segments import FLOAT_BITS, in_segment, swap
+from ..segments import FLOAT_BITS, swap
+from ..vectors import Batch
 
 
 @device
@@ -21,28 +22,56 @@ def applies(call: NormCall) -> bool:
 
 
 @device
-def write_row(variant: Variant, call: NormCall, row: int, factor: Any) -> None:
-    """A vector at a time: beside a batch, its divisions would need too many registers."""
+def write_row(
+    variant: Variant,
+    call: NormCall,
+    row: int,
+    offset: int,
+    residuals: Batch,
+    weights: Batch,
+    factor: Any,
+) -> None:
+    """Backwards, from the batch at `offset`, which is still in registers."""
     if call.scale != 0:
         scale = ptx.float_from(ptx.load_part(call.scale))
     else:
-        scale = choose_scale(variant, call, row, factor)
-    offset = first_in_segment(variant, call)
-    while in_segment(variant, call, offset):
-        values = variant.norm.read_normed(variant, call, row, offset, factor)
-        word = ptx.quantise(variant, values, scale)
-        write_fp8(variant, call.recv, position(call, row, offset), call.row_bytes - offset, word)
-        offset = ptx.opaque(offset + variant.tile_bytes)
+        largest = largest_output(variant, call, row, offset, residuals, weights, factor)
+        scale = choose_scale(variant, call, row, largest)
+    while True:
+        for index in range(variant.batch):
+            at = offset + index * variant.tile_bytes
+            values = variant.norm.normed(variant, call, residuals[index], weights[index], factor)
+            word = ptx.quantise(variant, values, scale)
+            write_fp8(variant, call.recv, position(call, row, at), call.row_bytes - at, word)
+        if variant.norm.is_first_batch(variant, call, offset):
+            break
+        offset, residuals, weights = variant.norm.batch_before(variant, call, row, offset)
 
 
 @device
-def choose_scale(variant: Variant, call: NormCall, row: int, factor: Any) -> Any:
+def largest_output(
+    variant: Variant,
+    call: NormCall,
+    row: int,
+    offset: int,
+    residuals: Batch,
+    weights: Batch,
+    factor: Any,
+) -> Any:
+    """Of this thread's. Beyond the row's end they are 0, or NaN, which does not count."""
+    largest = float32(0)
+    while True:
+        for index in range(variant.batch):
+            values = variant.norm.normed(variant, call, residuals[index], weights[index], factor)
+            largest = ptx.largest_magnitude(values, largest)
+        if variant.norm.is_first_batch(variant, call, offset):
+            return largest
+        offset, residuals, weights = variant.norm.batch_before(variant, call, row, offset)
+
+
+@device
+def choose_scale(variant: Variant, call: NormCall, row: int, largest: Any) -> Any:
     """Store and return the scale that takes the row's largest output to fp8's largest value."""
-    largest, offset = float32(0), first_in_segment(variant, call)
-    while in_segment(variant, call, offset):
-        values = variant.norm.read_normed(variant, call, row, offset, factor)
-        largest = ptx.largest_magnitude(values, largest)
-        offset = ptx.opaque(offset + variant.tile_bytes)
     ptx.store_shared_float(MAXIMA + cuda.threadIdx.x * FLOAT, largest)
     # Every thread needs every other's.
     cuda.syncthreads()

@@ -16,7 +16,7 @@ from ...protocol.layout import COLUMNS, FLOAT, MAX_SEGMENTS, SQUARES, VECTOR
 from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
-from ..rows import first_offset, position, read_batch, read_in_row, write_batch, write_residual
+from ..rows import first_offset, position, read_batch, write_batch, write_residual
 from ..segments import FLOAT_BITS, swap
 from ..vectors import Batch, Vector
 
@@ -98,7 +98,7 @@ def normalise_last(
     write_residual(variant, call, row, offset, residuals)
     factor = float32(1) / float32(math.sqrt(mean + ptx.float_from(call.eps)))
     if variant.quantiser.applies(call):
-        variant.quantiser.write_row(variant, call, row, factor)
+        variant.quantiser.write_row(variant, call, row, offset, residuals, weights, factor)
     else:
         write_output(variant, call, row, offset, residuals, weights, factor)
 
@@ -138,18 +138,22 @@ def write_output(
     while True:
         outputs = ptx.for_each_in_batch(variant, output_vector, call, residuals, weights, factor)
         write_batch(variant, call, call.recv + position(call, row, offset), offset, outputs)
-        offset = ptx.opaque(offset - variant.batch_bytes)
-        if call.spread != 0 or offset < 0:
+        if is_first_batch(variant, call, offset):
             break
-        address = call.new_residual + position(call, row, offset)
-        residuals = read_batch(variant, call, address, offset)
-        weights = read_weights(variant, call, offset)
+        offset, residuals, weights = batch_before(variant, call, row, offset)
 
 
 @device
-def read_normed(variant: Variant, call: NormCall, row: int, offset: int, factor: Any) -> Any:
-    """For the quantiser: a vector of the output, before it is rounded."""
-    address = call.new_residual + position(call, row, offset)
-    residual = read_in_row(variant, 0, call, address, offset)
-    weight = read_in_row(variant, 0, call, call.weight + offset, offset)
-    return normed(variant, call, residual, weight, factor)
+def is_first_batch(variant: Variant, call: NormCall, offset: int) -> bool:
+    """Of the block's segment."""
+    return call.spread != 0 or int32(offset) < variant.batch_bytes
+
+
+@device
+def batch_before(
+    variant: Variant, call: NormCall, row: int, offset: int
+) -> tuple[int, Batch, Batch]:
+    """Its offset, its part of the new residual, and its weights."""
+    offset = ptx.opaque(offset - variant.batch_bytes)
+    residuals = read_batch(variant, call, call.new_residual + position(call, row, offset), offset)
+    return offset, residuals, read_weights(variant, call, offset)
