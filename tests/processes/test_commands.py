@@ -31,7 +31,7 @@ def test_info_shows_peer_access_and_why_the_transport_is_host():
     assert "3 ranks on 3 GPUs, in one process" in three
     assert re.search("GPU 0 .*peer access to GPU 1\nGPU 1 .*peer access to GPU 0 2\n", three)
     assert "Transport  host (GPU 0 has no peer access to GPU 2)\nTable      host (" in three
-    assert "Transport  peer\nTable      nvlink\n" in two
+    assert "Transport  peer\nTable      nvlink (" in two
 
 
 def test_two_ranks_share_a_lone_gpu_and_the_report_says_so():

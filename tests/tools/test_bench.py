@@ -9,6 +9,7 @@ from yali_numba import Comm
 from yali_numba.measure import report
 from yali_numba.measure.job import Job
 from yali_numba.measure.plot import draw_sweep
+from yali_numba.tuning import timing
 
 from support.cli import assert_refused, sweep_rows, yali
 from support.launch import run

@@ -146,7 +146,7 @@ def write_output(
 @device
 def is_first_batch(variant: Variant, call: NormCall, offset: int) -> bool:
     """Of the block's segment."""
-    return call.spread != 0 or int32(offset) < variant.batch_bytes
+    return call.spread != 0 or bool(int32(offset) < variant.batch_bytes)
 
 
 @device
