@@ -93,19 +93,45 @@ def test_blocks_as_large_as_a_gpus_give_the_same_bits(kernel, world, threads, ou
 @pytest.mark.parametrize(("dtype", "world"), [("bfloat16", 2), ("float16", 3), ("bfloat16", 8)])
 @pytest.mark.parametrize("kernel", KERNELS[:2])
 def test_a_row_that_is_spread_over_blocks_has_the_same_bits(device, kernel, dtype, world):
-    """Two to four segments, of which the last is whole, short or empty."""
+    """From two segments to the most, of which the last is whole, short or empty."""
     spec = SPECS[kernel]
     threads = 8 if device == "cpu" else spec.threads(world)
-    batch, cases = spec.batch(world) * threads * 8, []
-    widths = batch + 8, 2 * batch, 2 * batch + 3, 4 * batch - 8
+    batch, most, cases = spec.batch(world) * threads * 8, 8 // spec.batch(world), []
+    widths = batch + 8, 2 * batch, 2 * batch + 3, most * batch - 8
     for index, (hidden, output) in enumerate(zip(widths, OUTPUTS[::-1], strict=True)):
-        tokens, plan = 2 - index % 2, {"kernel": kernel, "lanes": 11, "ctas_per_lane": 1}
+        tokens, plan = 2 - index % 2, {"kernel": kernel, "lanes": 15, "ctas_per_lane": 1}
         offsets = (0, 1) if index == 1 else (0,)
         cases.append(NormCase(tokens, hidden, dtype, output, plan, offsets, has_residual=index < 3))
         message = Message("allreduce_rmsnorm", as_dtype(dtype), 2 * tokens * hidden, world, hidden)
-        assert spec.busy_blocks(message, 11, 0, threads) == tokens * (2 if index < 2 else 4)
+        assert spec.busy_blocks(message, 15, 0, threads) == tokens * (2, 2, 4, most)[index]
     with yali.Comm([device] * world, timeout=10) as comm:
         run_norms(comm, device, *cases, *cases[: 1 if device == "cpu" else 4])
+
+
+@pytest.mark.parametrize(("dtype", "world"), [("bfloat16", 2), ("float16", 3), ("bfloat16", 8)])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_narrow_rows_that_share_a_block_have_the_same_bits(device, kernel, dtype, world):
+    """Teams from half a block down to a thread or two, and a last turn with too few rows."""
+    spec = SPECS[kernel]
+    threads = 8 if device == "cpu" else spec.threads(world)
+    half, cases = spec.batch(world) * threads * 4, []
+    plan = {"kernel": kernel, "lanes": 2, "ctas_per_lane": 1}
+    for index, hidden in enumerate([half, half // 4 + 8, half // 2 - 3, 8]):
+        tokens = (5, 9, 7, 2 * threads + 3)[index] * (world if kernel == "staged_norm" else 1)
+        offsets = (0, 1) if index == 1 else (0,)
+        cases.append(NormCase(tokens, hidden, dtype, OUTPUTS[::-1][index], plan, offsets))
+        message = Message("allreduce_rmsnorm", as_dtype(dtype), 2 * tokens * hidden, world, hidden)
+        assert spec.arguments(message, 2, 1 << 14, threads)["packed"] > 0
+    if device != "cpu":  # Only there does a team's fold differ with its size.
+        widths = [half >> shift for shift in range(7)]
+        cases += [NormCase(301 * world, hidden, dtype, "token_scales", plan) for hidden in widths]
+    with yali.Comm([device] * world, timeout=10) as comm:
+        run_norms(comm, device, *cases)
+
+
+def test_a_lone_rank_packs_narrow_rows_too(device):
+    with yali.Comm([device]) as comm:
+        run_norms(comm, device, NormCase(37, 16, "bfloat16", "token_scales", {"lanes": 2}))
 
 
 def test_spread_rows_on_blocks_as_large_as_a_gpus_add_to_one_column_in_order(monkeypatch):

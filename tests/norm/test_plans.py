@@ -44,8 +44,12 @@ def test_every_plan_fits(table, most_blocks, dtype, tokens, hidden, world):
     workers, planned = blocks - launch.kernel.header_blocks, plan.lanes * plan.ctas_per_lane
     assert workers >= 1 and blocks <= most_blocks
     if workers > tokens:  # Each row is spread, and every block has a tray.
-        assert workers in (2 * tokens, 4 * tokens) and workers <= min(planned - 3, 96)
+        siblings, rest = divmod(workers, tokens)
+        assert siblings in (2, 4, 8) and siblings <= variant.segments and not rest
+        assert workers + siblings - 1 <= planned and workers * siblings <= layout.MAX_TRAYS
         assert row <= workers // tokens * variant.batch_bytes < 2 * row
+    packed = launch.kernel.arguments(message, planned, plan.slot_bytes, variant.threads)["packed"]
+    assert packed == 0 or (row <= variant.batch_bytes >> packed and variant.threads >> packed)
 
     padded = tokens * round_up(row, 16)
     if plan.kernel == "push_norm":

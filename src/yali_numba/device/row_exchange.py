@@ -1,17 +1,16 @@
 """What push_norm and push2_norm share: which rows a block has, and its loops over them.
 
 A block has whole rows, since a norm needs all of one, unless a row is spread over several blocks.
-It sends all of them before it waits for any. No block is launched without a row. If there are no
-rows, one block finds a row of no bytes.
+Each of its teams sends all its rows before it waits for any. No block is launched without a row. If
+there are no rows, one block finds a row of no bytes.
 """
 
 from typing import Any
 
-from numba import cuda
 from numpy import int32
 
 from ..protocol.call import NormCall
-from ..protocol.layout import VECTOR
+from ..protocol.layout import LOW_31_BITS, VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .barrier import meet_peer
@@ -26,42 +25,48 @@ from .lifecycle import (
 from .mailbox import Vectors, in_rank_order, put_batch
 from .ptx import device
 from .rows import (
+    as_packed,
+    as_spread,
+    as_usual,
     first_in_segment,
     first_offset,
+    has_one_batch,
     in_row,
     is_aligned,
     poison_rows,
     position,
     read_batch,
+    row_of,
     write_residual,
 )
-from .segments import first_row, in_segment
+from .segments import in_segment
+from .teams import empty_unless
 from .vectors import Vector
-
-# All that mailboxes hold is within this. A mask with it tells the compiler that 32 bits will do.
-LOW_31_BITS = (1 << 31) - 1
 
 
 @device
 def run_call(variant: Variant, call: NormCall, exchange: Any) -> None:
-    """`exchange` does a block's part, and gives the call's number and whether all went well."""
+    """`exchange` does a block's part, and gives whether all went well."""
+    number = NO_CALL  # Only the block that posts a header needs it at the end, to withdraw that.
     if ptx.reread_block() == workers():
         # One extra block swaps headers, so that the data does not wait for them. If they differ,
         # it fails the call and overwrites whatever the others have made of the peers' data.
         number = begin_call(variant, call)
         ok = meet_peer(variant, call, number, True).agreed
-    elif is_aligned(call) & (call.spread == 0):
-        number, ok = exchange(variant, ptx.specialised(call, True, 0))
+    elif is_aligned(call) & (call.spread | call.packed == 0):
+        ok = exchange(variant, as_usual(call))
     elif is_aligned(call) & (call.spread != 0):
-        number, ok = exchange(variant, ptx.specialised(call, True, call.spread))
+        ok = exchange(variant, as_spread(call))
+    elif is_aligned(call) & (call.packed != 0):
+        ok = exchange(variant, as_packed(call))
     else:
-        number, ok = exchange(variant, ptx.specialised(call, False, call.spread))
+        ok = exchange(variant, ptx.replace(call, "aligned", False))
     end_call_with(variant, call, number, ok, workers(), poison_rows)
 
 
 @device
 def workers() -> int:
-    return cuda.gridDim.x - 1
+    return ptx.reread_grid() - 1
 
 
 @device
@@ -70,8 +75,13 @@ def has_row(call: NormCall, row: int) -> bool:
 
 
 @device
-def next_row(row: int) -> int:
-    return (row + workers()) & LOW_31_BITS
+def first_row(variant: Variant, call: NormCall) -> int:
+    return row_of(variant, call, ptx.reread_block())
+
+
+@device
+def next_row(call: NormCall, row: int) -> int:
+    return (row + (workers() << call.packed)) & LOW_31_BITS
 
 
 @device
@@ -81,7 +91,7 @@ def next_in_block(
     """This thread's next row and offset, `step` bytes on."""
     if in_segment(variant, call, offset + step):
         return row, offset + step
-    return next_row(row), first_offset()
+    return next_row(call, row), first_offset(variant, call)
 
 
 @device
@@ -94,7 +104,8 @@ def padded_position(call: NormCall, row: int, offset: int) -> int:
 @device
 def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
     """Begin the call, and give its number. `mail_for` says how a vector travels."""
-    row, offset = first_row(call), first_in_segment(variant, call)
+    row, offset = first_row(variant, call), first_in_segment(variant, call)
+    call = empty_unless(call, has_row(call, row))
     ptx.wait_for_last_kernel(variant)
     # Before the number is read, so that the loads overlap.
     batch = read_batch(variant, call, call.send + position(call, row, offset), offset)
@@ -118,21 +129,21 @@ def send_rows(variant: Variant, call: NormCall, mail_for: Any) -> int:
 @device
 def finish_rows(variant: Variant, call: NormCall, number: int, add_batch: Any) -> bool:
     """`add_batch` gives a batch of the new residual, its weights, and whether its mail came."""
-    row = first_row(call)
-    while has_row(call, row):
-        offset = first_in_segment(variant, call)
+    row = first_row(variant, call)
+    while has_row(call, row >> call.packed << call.packed):  # That is the first team's.
+        call, offset = empty_unless(call, has_row(call, row)), first_in_segment(variant, call)
         while True:
             call = ptx.reread(call)
             residuals, weights, ok = add_batch(variant, call, number, row, offset)
             number = number if ok else NO_CALL  # A thread that has failed waits for no more.
-            if call.spread != 0 or not in_row(call, offset + variant.batch_bytes):
+            if has_one_batch(call) or not in_row(call, offset + variant.batch_bytes):
                 break
             write_residual(variant, call, row, offset, residuals)
             offset += variant.batch_bytes
         variant.norm.normalise(variant, ptx.reread(call), row, offset, residuals, weights)
         if call.spread != 0:
             break
-        row = next_row(row)
+        row = next_row(call, row)
     return number != NO_CALL
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing a row with a whole block.
+"""Reading and writing a row with a team of threads, which is usually a whole block.
 
 A thread has the same vectors of a row at every step, and so reads back only what it wrote itself.
 It moves them in batches, to have several on their way at once.
@@ -7,11 +7,12 @@ It moves them in batches, to have several on their way at once.
 from numpy import int32
 
 from ..protocol.call import NormCall
-from ..protocol.layout import VECTOR
+from ..protocol.layout import LOW_31_BITS, VECTOR
 from ..protocol.variant import Variant
 from . import ptx
 from .ptx import device
 from .segments import segment_start
+from .teams import our_team, place_in_team, team_tile
 from .vectors import Batch, Vector, aligned, read_vector, write_vector
 
 
@@ -23,14 +24,42 @@ def is_aligned(call: NormCall) -> bool:
 
 
 @device
-def first_offset() -> int:
+def as_usual(call: NormCall) -> NormCall:
+    """Aligned rows, a block to each. A copy of the code that is given this loses other cases."""
+    return ptx.replace(as_packed(call), "packed", 0)
+
+
+@device
+def as_packed(call: NormCall) -> NormCall:
+    return ptx.replace(ptx.replace(call, "aligned", True), "spread", 0)
+
+
+@device
+def as_spread(call: NormCall) -> NormCall:
+    return ptx.replace(ptx.replace(call, "aligned", True), "packed", 0)
+
+
+@device
+def has_one_batch(call: NormCall) -> bool:
+    """Whether that is known of a thread's part of a row without looking at its length."""
+    return bool((call.spread != 0) | (call.packed != 0))
+
+
+@device
+def row_of(variant: Variant, call: NormCall, block: int) -> int:
+    """The first that this thread would have in that block."""
+    return (block << call.packed >> call.spread) + our_team(variant, call) & LOW_31_BITS
+
+
+@device
+def first_offset(variant: Variant, call: NormCall) -> int:
     """Of this thread's first vector in any row."""
-    return ptx.reread_thread() * VECTOR
+    return place_in_team(variant, call) * VECTOR
 
 
 @device
 def first_in_segment(variant: Variant, call: NormCall) -> int:
-    return segment_start(variant, call) + first_offset()
+    return segment_start(variant, call) + first_offset(variant, call)
 
 
 @device
@@ -48,7 +77,8 @@ def position(call: NormCall, row: int, offset: int) -> int:
 @device
 def read_in_row(variant: Variant, index: int, call: NormCall, address: int, offset: int) -> Vector:
     """`address` is `offset` bytes into a row. Beyond its end are zeros, which add nothing."""
-    address, offset = address + index * variant.tile_bytes, offset + index * variant.tile_bytes
+    skipped = index * team_tile(variant, call)
+    address, offset = address + skipped, offset + skipped
     if not call.aligned:
         return read_vector(variant, address, call.row_bytes - offset)
     return ptx.load_vector(address) if in_row(call, offset) else (0, 0)
@@ -58,7 +88,8 @@ def read_in_row(variant: Variant, index: int, call: NormCall, address: int, offs
 def write_in_row(
     variant: Variant, index: int, call: NormCall, address: int, offset: int, batch: Batch
 ) -> None:
-    address, offset = address + index * variant.tile_bytes, offset + index * variant.tile_bytes
+    skipped = index * team_tile(variant, call)
+    address, offset = address + skipped, offset + skipped
     if not call.aligned:
         write_vector(variant, address, call.row_bytes - offset, batch[index])
     elif in_row(call, offset):
@@ -103,13 +134,10 @@ def write_residual(variant: Variant, call: NormCall, row: int, offset: int, batc
 
 @device
 def poison_rows(variant: Variant, call: NormCall, first: int, step: int) -> None:
-    """Fill rows first, first + step, ... of all that the call writes with NaN.
-
-    Siblings each fill the whole of their row.
-    """
-    row = first >> call.spread
+    """Fill the rows of blocks first, first + step, ... with NaN. A sibling fills its whole row."""
+    row = row_of(variant, call, first)
     while row < call.tokens:
-        offset = first_offset()
+        offset = first_offset(variant, call)
         while offset < call.row_bytes:
             at, room = position(call, row, offset), call.row_bytes - offset
             write_vector(variant, call.new_residual + at, room, (-1, -1))
@@ -117,5 +145,5 @@ def poison_rows(variant: Variant, call: NormCall, first: int, step: int) -> None
                 variant.quantiser.poison_vector(variant, call, row, offset)
             else:
                 write_vector(variant, call.recv + at, room, (-1, -1))
-            offset = ptx.opaque(offset + variant.tile_bytes)
-        row = ptx.opaque(row + step)
+            offset = ptx.opaque(offset + team_tile(variant, call))
+        row = ptx.opaque(row + (step << call.packed))

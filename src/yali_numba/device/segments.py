@@ -8,10 +8,12 @@ Siblings swap words through trays in their rank's own memory. As in a mailbox, a
 is never zero, and its reader empties the place.
 """
 
+from typing import Any
+
 from numpy import int32
 
 from ..protocol.call import NormCall
-from ..protocol.layout import MAX_SEGMENTS, TRAY_WORDS, TRAYS, WORD
+from ..protocol.layout import TRAY_WORDS, TRAYS, WORD
 from ..protocol.variant import Variant
 from . import ptx
 from .ptx import device
@@ -21,12 +23,7 @@ from .wait import keep_waiting, start_wait
 SENT = 1 << 31
 FLOAT_BITS = SENT - 1
 
-Words = tuple[int, int, int, int]  # by segment
-
-
-@device
-def first_row(call: NormCall) -> int:
-    return ptx.reread_block() >> call.spread
+Words = Any  # a tuple with one for each segment
 
 
 @device
@@ -48,10 +45,14 @@ def in_segment(variant: Variant, call: NormCall, offset: int) -> bool:
 
 
 @device
-def tray(call: NormCall, block: int, partner: int, place: int) -> int:
-    """Block b's partner k is block b ^ k, so each of a pair knows the other by the same number."""
-    first = call.state + TRAYS + (block * (MAX_SEGMENTS - 1) * TRAY_WORDS + place) * WORD
-    return first + (partner - 1) * TRAY_WORDS * WORD
+def tray(call: NormCall, block: int, sender: int, place: int) -> int:
+    """Where a block finds a word from the sibling that has segment `sender`."""
+    return call.state + TRAYS + (((block << call.spread) + sender) * TRAY_WORDS + place) * WORD
+
+
+@device
+def is_sibling(call: NormCall, segment: int) -> bool:
+    return bool((segment >> call.spread == 0) & (segment != our_segment(call)))
 
 
 @device
@@ -60,35 +61,40 @@ def store_in_tray(address: int, word: int) -> None:
 
 
 @device
-def look_in_tray(call: NormCall, partner: int, place: int) -> int:
-    word = SENT
-    if partner >> call.spread == 0:
-        word = ptx.load(tray(call, ptx.reread_block(), partner, place), "relaxed", "gpu")
+def look_in_tray(variant: Variant, segment: int, call: NormCall, place: int, ours: int) -> int:
+    word = ours if segment == our_segment(call) else SENT
+    if is_sibling(call, segment):
+        word = ptx.load(tray(call, ptx.reread_block(), segment, place), "relaxed", "gpu")
     return word
 
 
 @device
-def swap(call: NormCall, place: int, word: int) -> Words:
+def swap(variant: Variant, call: NormCall, place: int, word: int) -> Words:
     """Give the siblings a word of floats, and get every segment's. Beyond the last they are 0.
 
     Even a thread whose call has failed must come. If a wait fails here, the floats are NaN.
     """
     block, ours = ptx.reread_block(), word | SENT
-    for partner in range(1, MAX_SEGMENTS):
-        if partner >> call.spread == 0:
-            store_in_tray(tray(call, block ^ partner, partner, place), ours)
+    first = block - our_segment(call)
+    for segment in range(variant.segments):
+        if is_sibling(call, segment):
+            store_in_tray(tray(call, first + segment, block - first, place), ours)
     wait = start_wait()
     while True:
-        one = look_in_tray(call, 1, place)
-        two, three = look_in_tray(call, 2, place), look_in_tray(call, 3, place)
-        if one & two & three & SENT:
+        words, arrived = ptx.for_each_segment(variant, look_in_tray, call, place, ours), SENT
+        for segment in range(variant.segments):
+            arrived &= words[segment]
+        if arrived:
             break
         wait = keep_waiting(ptx.reread(call), call.rank, wait)
         if wait.expired:
-            return -1, -1, -1, -1
-    for partner in range(1, MAX_SEGMENTS):
-        if partner >> call.spread == 0:
-            store_in_tray(tray(call, block, partner, place), 0)
-    if our_segment(call) & 1:
-        ours, one, two, three = one, ours, three, two
-    return (two, three, ours, one) if our_segment(call) & 2 else (ours, one, two, three)
+            return ptx.for_each_segment(variant, not_a_number)
+    for segment in range(variant.segments):
+        if is_sibling(call, segment):
+            store_in_tray(tray(call, block, segment, place), 0)
+    return words
+
+
+@device
+def not_a_number(variant: Variant, segment: int) -> int:
+    return -1

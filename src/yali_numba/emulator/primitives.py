@@ -48,17 +48,23 @@ class Primitives:
     ) -> list[Any]:
         return [step(variant, index, *rest) for index in range(variant.batch)]
 
+    def for_each_segment(self, variant: Variant, step: Callable[..., Any], *rest: Any) -> list[Any]:
+        return [step(variant, segment, *rest) for segment in range(variant.segments)]
+
     def reread_thread(self) -> int:
         return self._scheduler.thread.index
 
     def reread_block(self) -> int:
         return self._scheduler.thread.block.index
 
+    def reread_grid(self) -> int:
+        return self._scheduler.thread.block.grid.blocks
+
     def reread(self, call: Call) -> Call:
         return call
 
-    def specialised(self, call: NormCall, aligned: bool, spread: int) -> NormCall:
-        return replace(call, aligned=aligned, spread=spread)
+    def replace(self, call: NormCall, name: str, value: Any) -> NormCall:
+        return call if getattr(call, name) == value else replace(call, **{name: value})
 
     def at_least_one(self, word: int) -> int:
         return word & WORD_MASK or 1
@@ -223,7 +229,7 @@ class Primitives:
         self._scheduler.step()
         self._scheduler.thread.block.shared[offset : offset + FLOAT] = value.tobytes()
 
-    def fold_columns(self, offset: int, count: int, op: str) -> Any:
+    def fold_columns(self, offset: int, count: int, team: int, op: str) -> Any:
         for column in range(min(count, COLUMNS)):
             self._shared_access(offset + column * FLOAT, FLOAT, writes=False)
         raw = self._scheduler.thread.block.shared[offset : offset + min(count, COLUMNS) * FLOAT]

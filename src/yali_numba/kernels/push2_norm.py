@@ -12,6 +12,7 @@ from ..device.mailbox import Mail, empty_all, mailbox_offset, put_all, take_all,
 from ..device.ptx import device
 from ..device.row_exchange import (
     finish_rows,
+    first_row,
     has_row,
     next_in_block,
     padded_position,
@@ -27,7 +28,7 @@ from ..device.rows import (
     read_residual,
     write_in_row,
 )
-from ..device.segments import first_row
+from ..device.teams import team_tile
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -39,13 +40,13 @@ def push2_norm(variant: Variant, call: NormCall) -> None:
 
 
 @device
-def exchange_in_two_shots(variant: Variant, call: NormCall) -> tuple[int, bool]:
+def exchange_in_two_shots(variant: Variant, call: NormCall) -> bool:
     number = send_rows(variant, call, mail_to_owner)
     ok = number != NO_CALL and reduce_own_chunks(variant, call, number)
     # Not among the arguments: from 3.12, Python would copy a function's last call into both arms.
     # A thread that has failed would then wait at other barriers than the rest of its block.
     awaited = number if ok else NO_CALL
-    return number, finish_rows(variant, call, awaited, receive_batch)
+    return finish_rows(variant, call, awaited, receive_batch)
 
 
 @device
@@ -60,7 +61,7 @@ def route(variant: Variant, call: NormCall, number: int, row: int, offset: int) 
 def mail_to_owner(
     variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
 ) -> Mail:
-    offset += index * variant.tile_bytes
+    offset += index * team_tile(variant, call)
     owner, mail_offset = route(variant, call, number, row, offset)
     peers = 1 if in_row(call, offset) & (owner != call.rank) & (number != NO_CALL) else 0
     return Mail(mail_offset, owner - (owner > call.rank), peers)
@@ -69,7 +70,7 @@ def mail_to_owner(
 @device
 def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
     """Between the shots. These sums are added to the residual now, to keep them nowhere."""
-    row, offset = first_row(call), first_in_segment(variant, call)
+    row, offset = first_row(variant, call), first_in_segment(variant, call)
     while has_row(call, row) and in_row(call, offset):
         call = ptx.reread(call)
         owner, mail_offset = route(variant, call, number, row, offset)
@@ -85,7 +86,7 @@ def reduce_own_chunks(variant: Variant, call: NormCall, number: int) -> bool:
             empty_all(variant, call, mail_offset)
             residual = ptx.add_vectors(variant, total, residual)
             write_in_row(variant, 0, call, call.new_residual + at, offset, (residual,))
-        row, offset = next_in_block(variant, call, row, offset, variant.tile_bytes)
+        row, offset = next_in_block(variant, call, row, offset, team_tile(variant, call))
     return True
 
 

@@ -9,7 +9,15 @@ from ..device import ptx
 from ..device.lifecycle import NO_CALL, admit_next_call, call_number, explain_no_call
 from ..device.mailbox import Mail, mailbox_offset, put_batch, take_batch
 from ..device.ptx import device
-from ..device.row_exchange import finish_rows, padded_position, run_call, send_rows, sum_of, workers
+from ..device.row_exchange import (
+    finish_rows,
+    first_row,
+    padded_position,
+    run_call,
+    send_rows,
+    sum_of,
+    workers,
+)
 from ..device.rows import (
     add_residual,
     first_in_segment,
@@ -18,7 +26,7 @@ from ..device.rows import (
     read_batch,
     read_residuals,
 )
-from ..device.segments import first_row
+from ..device.teams import team_tile
 from ..device.vectors import Batch, Vector
 from ..protocol.call import NormCall
 from ..protocol.variant import Variant
@@ -30,18 +38,18 @@ def push_norm(variant: Variant, call: NormCall) -> None:
 
 
 @device
-def exchange_in_one_shot(variant: Variant, call: NormCall) -> tuple[int, bool]:
+def exchange_in_one_shot(variant: Variant, call: NormCall) -> bool:
     fits = call.tokens == workers() and not in_row(call, variant.batch_bytes)
-    if call.aligned and (call.spread != 0 or fits):
+    if call.aligned and call.packed == 0 and (call.spread != 0 or fits):
         return exchange_one_batch(variant, call)
     number = send_rows(variant, call, mail_with_all)
-    return number, finish_rows(variant, call, number, add_batch)
+    return finish_rows(variant, call, number, add_batch)
 
 
 @device
-def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
+def exchange_one_batch(variant: Variant, call: NormCall) -> bool:
     """The whole kernel with no loop, for a block that has only this: a step of decoding."""
-    row, offset = first_row(call), first_in_segment(variant, call)
+    row, offset = first_row(variant, call), first_in_segment(variant, call)
     ptx.wait_for_last_kernel(variant)
     # Before the number is read, so that the loads overlap.
     ours = read_batch(variant, call, call.send + position(call, row, offset), offset)
@@ -52,14 +60,14 @@ def exchange_one_batch(variant: Variant, call: NormCall) -> tuple[int, bool]:
     residuals, weights, ok = add_sums(variant, call, row, offset, mail, ours)
     explain_no_call(call, number)  # With no call, a thread has had no mail to wait for.
     variant.norm.normalise_last(variant, call, row, offset, residuals, weights)
-    return number, ok & (number != NO_CALL)
+    return ok & (number != NO_CALL)
 
 
 @device
 def mail_with_all(
     variant: Variant, index: int, call: NormCall, number: int, row: int, offset: int
 ) -> Mail:
-    first, skipped = padded_position(call, row, offset), index * variant.tile_bytes
+    first, skipped = padded_position(call, row, offset), index * team_tile(variant, call)
     mail_offset = mailbox_offset(number, first) + skipped
     exists = in_row(call, offset + skipped) & (number != NO_CALL)
     return Mail(mail_offset, 0, variant.world - 1 if exists else 0)

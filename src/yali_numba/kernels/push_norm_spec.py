@@ -6,8 +6,8 @@ from ..collectives import Message
 from ..protocol.call import NormCall
 from ..protocol.layout import (
     MAX_BLOCKS,
-    MAX_SEGMENTS,
-    MAX_SPREAD_BLOCKS,
+    MAX_SPREAD_TILES,
+    MAX_TRAYS,
     NORM_SHARED_BYTES,
     VECTOR,
     mailbox_bytes,
@@ -34,9 +34,13 @@ class Norm(KernelSpec):
     def arguments(
         self, message: Message, blocks: int, slot_bytes: int, threads: int
     ) -> dict[str, int]:
-        row_bytes = message.row_bytes if message.tokens else 0
-        spread = self._spread(message, blocks, threads) if self.spreads else 0
-        return {"tokens": message.tokens, "row_bytes": row_bytes, "spread": spread, "aligned": 0}
+        return {
+            "tokens": message.tokens,
+            "row_bytes": message.row_bytes if message.tokens else 0,
+            "spread": self._spread(message, blocks, threads) if self.spreads else 0,
+            "packed": self._packed(message, divide_up(message.tokens, blocks), threads),
+            "aligned": 0,
+        }
 
     def _spread(self, message: Message, blocks: int, threads: int) -> int:
         """Rows are spread if each batch of every row can have a block of its own.
@@ -44,10 +48,16 @@ class Norm(KernelSpec):
         Siblings wait for each other, and so may hold seats on a GPU where the call cannot go on.
         The grid leaves that many of the plan's blocks unused.
         """
-        batches = divide_up(message.row_bytes, self.batch(message.world) * threads * VECTOR)
-        spread, room = (batches - 1).bit_length(), blocks - (MAX_SEGMENTS - 1)
-        fits = 0 < message.tokens << spread <= min(room, MAX_SPREAD_BLOCKS)
-        return spread if fits and batches <= MAX_SEGMENTS else 0
+        batch = self.batch(message.world)
+        spread = (divide_up(message.row_bytes, batch * threads * VECTOR) - 1).bit_length()
+        siblings, needed = 1 << spread, message.tokens << spread
+        fits = 0 < needed <= min(blocks - (siblings - 1), MAX_TRAYS // siblings)
+        return spread if fits and siblings * batch <= MAX_SPREAD_TILES else 0
+
+    def _packed(self, message: Message, rows: int, threads: int) -> int:
+        """A block with that many rows takes as many at once as its teams can hold."""
+        team = divide_up(message.row_bytes, self.batch(message.world) * VECTOR)
+        return min(max(1, threads // team).bit_length() - 1, (max(1, rows) - 1).bit_length())
 
 
 class PushNorm(Norm):
@@ -73,7 +83,7 @@ class PushNorm(Norm):
         return 256
 
     def registers(self, world: int) -> int:
-        return 80 if self.one_shot and world > 2 else 64
+        return 80
 
     def batch(self, world: int) -> int:
         """One shot holds a batch from every peer in registers."""
@@ -93,8 +103,9 @@ class PushNorm(Norm):
         return divide_up(self._rows_at_most(message), lanes)
 
     def busy_blocks(self, message: Message, blocks: int, slot_bytes: int, threads: int) -> int:
-        segments = message.tokens << self._spread(message, blocks, threads)
-        return in_even_turns(max(1, segments), blocks)
+        own = self.arguments(message, blocks, slot_bytes, threads)
+        batches = divide_up(message.tokens << own["spread"], 1 << own["packed"])
+        return in_even_turns(max(1, batches), blocks)
 
 
 class Push2Norm(PushNorm):

@@ -18,7 +18,10 @@ from ..device.reduce import reduce_tiles, set_target
 from ..device.ring import load_origin, store_origin
 from ..device.rows import (
     add_residual,
+    as_packed,
+    as_usual,
     first_offset,
+    has_one_batch,
     in_row,
     is_aligned,
     poison_rows,
@@ -26,7 +29,8 @@ from ..device.rows import (
     read_residuals,
     write_residual,
 )
-from ..protocol.call import RingNormCall
+from ..device.teams import empty_unless, our_team
+from ..protocol.call import NormCall, RingNormCall
 from ..protocol.layout import COPIES_IN
 from ..protocol.variant import Variant
 from .staged import lane_barrier, piece_at, set_round, slot_for
@@ -36,10 +40,11 @@ from .staged import lane_barrier, piece_at, set_round, slot_for
 def staged_norm(variant: Variant, call: RingNormCall) -> None:
     if variant.world == 1:
         ptx.wait_for_last_kernel(variant)
-        row = cuda.blockIdx.x
+        row = cuda.blockIdx.x << call.packed
         while row < call.tokens:
-            finish_row(variant, ptx.reread(call), row, call.send + row * call.row_bytes)
-            row += cuda.gridDim.x
+            sums = call.send + row * call.row_bytes
+            finish_rows(variant, ptx.reread(call), row, call.tokens - row, sums)
+            row += cuda.gridDim.x << call.packed
         return
     number, _, ok = entry_barrier(variant, call)
     if ok:
@@ -81,31 +86,39 @@ def finish_round(variant: Variant, given: RingNormCall, first: int) -> None:
         call = ptx.reread(given)
         owner = (call.rank + turn) % variant.world
         row, sums = owner * call.share_rows + first, slot_for(variant, call, owner, owner)
-        end = min(row + call.slot_rows, (owner + 1) * call.share_rows, call.tokens)
-        while row < end:
-            finish_row(variant, ptx.reread(call), row, sums)
-            row, sums = row + 1, sums + call.row_bytes
+        left = min(call.slot_rows, call.share_rows - first, call.tokens - row)
+        while left > 0:
+            finish_rows(variant, ptx.reread(call), row, left, sums)
+            done = 1 << ptx.opaque(call.packed)
+            row, left, sums = row + done, left - done, sums + done * call.row_bytes
         turn = ptx.opaque(turn + 1)
 
 
 @device
-def finish_row(variant: Variant, call: RingNormCall, row: int, sums: int) -> None:
-    """`sums` is in send, or in a slot, where rows are as well aligned as their length."""
-    if is_aligned(call):
-        add_and_normalise(variant, ptx.specialised(call, True, 0), row, sums)
+def finish_rows(variant: Variant, call: RingNormCall, first: int, left: int, sums: int) -> None:
+    """One for each team. `sums` is in send or a slot, where rows are as aligned as their length."""
+    # A new value, or all that is made from it would be held in registers through the rounds.
+    call = ptx.replace(call, "packed", ptx.opaque(call.packed))
+    if is_aligned(call) & (call.packed == 0):
+        add_and_normalise(variant, as_usual(call), first, left, sums)
+    elif is_aligned(call) & (call.packed != 0):
+        add_and_normalise(variant, as_packed(call), first, left, sums)
     else:
-        add_and_normalise(variant, ptx.specialised(call, False, 0), row, sums)
+        unaligned = ptx.replace(ptx.replace(call, "aligned", False), "spread", 0)
+        add_and_normalise(variant, unaligned, first, left, sums)
 
 
 @device
-def add_and_normalise(variant: Variant, call: RingNormCall, row: int, sums: int) -> None:
-    offset = first_offset()
+def add_and_normalise(variant: Variant, call: NormCall, first: int, left: int, sums: int) -> None:
+    team = our_team(variant, call)
+    row, sums, offset = first + team, sums + team * call.row_bytes, first_offset(variant, call)
+    call = empty_unless(call, team < left)
     while True:
         reduced = read_batch(variant, call, sums + offset, offset)
         residuals = read_residuals(variant, call, row, offset)
         residuals = ptx.for_each_in_batch(variant, add_residual, reduced, residuals)
         variant.norm.accumulate(variant, call, offset, residuals)
-        if not in_row(call, offset + variant.batch_bytes):
+        if has_one_batch(call) or not in_row(call, offset + variant.batch_bytes):
             break
         write_residual(variant, call, row, offset, residuals)
         offset = ptx.opaque(offset + variant.batch_bytes)

@@ -34,4 +34,5 @@ class StagedNorm(Norm, Staged):
             "ring_lanes": min(lanes, divide_up(max(1, share), rows)),
             "share_rows": share,
             "slot_rows": rows,
+            "packed": self._packed(message, rows, threads),
         }

@@ -46,6 +46,7 @@ class NormCall(Call):
     tokens: int
     row_bytes: int  # of `send`; 0 if it has no rows
     spread: int  # A row has 2 to this power of blocks.
+    packed: int  # A block has 2 to this power of rows at once. It is 0 if they are spread.
     eps: int  # the bits of a float32, as the next is
     weight_bias: int
     aligned: bool  # whether rows are all whole vectors; the kernel finds that out, and sets it

@@ -77,15 +77,18 @@ TICKET_SHIFT = MAX_BLOCKS.bit_length()
 TICKETS_PER_CALL = 1 << TICKET_SHIFT
 RUNNING = TICKET + WORD  # 0 between launches; see device/turns.py
 LANE_ORIGINS = LINE  # [lane]: slots that the lane has filled over all calls
-# Zero between calls: [block][partner][place]; see device/segments.py
+# Zero between calls: [block][sibling][place]; see device/segments.py
 TRAYS = LANE_ORIGINS + MAX_LANES * WORD
-MAX_SPREAD_BLOCKS, MAX_SEGMENTS = 96, 4
+MAX_TRAYS, MAX_SPREAD_TILES = 384, 8
 LAST_PLACE = 256  # Those before it are one for each thread.
 TRAY_WORDS = LAST_PLACE + LINE // WORD
 # [region][peer]: its address, less ours
-REGION_SHIFTS = TRAYS + MAX_SPREAD_BLOCKS * (MAX_SEGMENTS - 1) * TRAY_WORDS * WORD
+REGION_SHIFTS = TRAYS + MAX_TRAYS * TRAY_WORDS * WORD
 MAX_REGIONS = 4096
 STATE_BYTES = REGION_SHIFTS + MAX_REGIONS * MAX_RANKS * WORD
+
+# All that a workspace holds is within this. A mask with it tells the compiler that 32 bits will do.
+LOW_31_BITS = (1 << 31) - 1
 
 # The board: one per group, in host memory, where every rank and every host sees failures.
 
@@ -123,7 +126,8 @@ STAGES = 3
 # A norm's partial results lie where the stages do, which are idle by then. The number of columns
 # fixes the order in which squares are summed, so changing it would change users' results.
 COLUMNS = 256
-SQUARES = STAGING  # [column]
-MAXIMA = SQUARES + COLUMNS * FLOAT  # [thread]
-ROW_MAXIMUM = MAXIMA + COLUMNS * FLOAT
+# After each of the next two is room for the last team to load COLUMNS floats.
+SQUARES = STAGING  # [team][column]: at most one for each of the 512 vectors of a block's batch
+MAXIMA = SQUARES + 3 * COLUMNS * FLOAT  # [thread]
+ROW_MAXIMUM = MAXIMA + 2 * COLUMNS * FLOAT
 NORM_SHARED_BYTES = ROW_MAXIMUM + FLOAT

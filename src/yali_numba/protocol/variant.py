@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import Dtype, as_dtype, reduced_as
-from .layout import VECTOR, WARP, mailbox_bytes, packet_capacity
+from .layout import MAX_SPREAD_TILES, VECTOR, WARP, mailbox_bytes, packet_capacity
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,11 @@ class Variant:
     @cached_property
     def batch_bytes(self) -> int:
         return self.batch * self.tile_bytes
+
+    @cached_property
+    def segments(self) -> int:
+        """The most blocks that may share a row."""
+        return MAX_SPREAD_TILES // self.batch
 
     @cached_property
     def chunk_bytes(self) -> int:

@@ -11,8 +11,9 @@ from ...protocol.layout import FLOAT, LAST_PLACE, MAXIMA, ROW_MAXIMUM, VECTOR
 from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
-from ..rows import first_in_segment, position
+from ..rows import first_in_segment, in_row, position
 from ..segments import FLOAT_BITS, swap
+from ..teams import our_team, team_size, team_tile
 from ..vectors import Batch
 
 
@@ -39,7 +40,7 @@ def write_row(
         scale = choose_scale(variant, call, row, largest)
     while True:
         for index in range(variant.batch):
-            at = offset + index * variant.tile_bytes
+            at = offset + index * team_tile(variant, call)
             values = variant.norm.normed(variant, call, residuals[index], weights[index], factor)
             word = ptx.quantise(variant, values, scale)
             write_fp8(variant, call.recv, position(call, row, at), call.row_bytes - at, word)
@@ -72,24 +73,26 @@ def largest_output(
 @device
 def choose_scale(variant: Variant, call: NormCall, row: int, largest: Any) -> Any:
     """Store and return the scale that takes the row's largest output to fp8's largest value."""
-    ptx.store_shared_float(MAXIMA + cuda.threadIdx.x * FLOAT, largest)
+    ptx.store_shared_float(MAXIMA + ptx.reread_thread() * FLOAT, largest)
     # Every thread needs every other's.
     cuda.syncthreads()
-    largest = ptx.fold_columns(MAXIMA, variant.threads, "max")
+    # A new value, or what the norm's fold made of it would be held in registers until this one.
+    team = ptx.opaque(team_size(variant, call)) if call.packed != 0 else variant.threads
+    largest = ptx.fold_columns(MAXIMA + our_team(variant, call) * team * FLOAT, team, team, "max")
     if call.spread != 0:
-        largest = largest_of_siblings(call, largest)
+        largest = largest_of_siblings(variant, call, largest)
     scale = max(largest / float32(FP8_LARGEST), float32(SMALLEST_SCALE))
-    if first_in_segment(variant, call) == 0:
+    if first_in_segment(variant, call) == 0 and in_row(call, 0):
         ptx.store_part(call.token_scales + row * FLOAT, ptx.bits_of(scale), "u32")
     return scale
 
 
 @device
-def largest_of_siblings(call: NormCall, ours: Any) -> Any:
+def largest_of_siblings(variant: Variant, call: NormCall, ours: Any) -> Any:
     if cuda.threadIdx.x == 0:
         bits = 0
         # Floats that are not negative are in the order of their bits.
-        for word in swap(call, LAST_PLACE, ptx.bits_of(ours)):
+        for word in swap(variant, call, LAST_PLACE, ptx.bits_of(ours)):
             bits = max(bits, word & FLOAT_BITS)
         ptx.store_shared_float(ROW_MAXIMUM, ptx.float_from(bits))
     # Every thread needs what the first has learnt.

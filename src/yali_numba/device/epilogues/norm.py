@@ -1,8 +1,8 @@
-"""The RMSNorm, with a whole block on one row, or on a segment of one.
+"""The RMSNorm, with a team of threads on one row, or on a segment of one.
 
 A row's bits depend on that row alone, because its squares are summed in an order that only its
 length decides. Each vector's are summed first. Vector v then adds to column v % COLUMNS, in order
-of v, and last the columns are folded. A block's size divides COLUMNS, so a column has one writer.
+of v, and last the columns are folded. A team's size divides COLUMNS, so a column has one writer.
 """
 
 import math
@@ -12,12 +12,13 @@ from numba import cuda
 from numpy import float32, int32
 
 from ...protocol.call import NormCall
-from ...protocol.layout import COLUMNS, FLOAT, MAX_SEGMENTS, SQUARES, VECTOR
+from ...protocol.layout import COLUMNS, FLOAT, SQUARES, VECTOR
 from ...protocol.variant import Variant
 from .. import ptx
 from ..ptx import device
-from ..rows import first_offset, position, read_batch, write_batch, write_residual
+from ..rows import first_offset, has_one_batch, position, read_batch, write_batch, write_residual
 from ..segments import FLOAT_BITS, swap
+from ..teams import our_team, team_size, team_tile
 from ..vectors import Batch, Vector
 
 
@@ -35,11 +36,11 @@ def accumulate(variant: Variant, call: NormCall, offset: int, residuals: Batch) 
         accumulate_with_siblings(variant, call, squares)
         return
     for index in range(variant.batch):
-        at = offset + index * variant.tile_bytes
-        total = squares[index]
-        if int32(at) >= COLUMNS * VECTOR:
-            total += ptx.load_shared_float(column_of(at))
-        ptx.store_shared_float(column_of(at), total)
+        at = offset + index * team_tile(variant, call)
+        total, column = squares[index], column_of(variant, call, at)
+        if call.packed == 0 and int32(at) >= COLUMNS * VECTOR:
+            total += ptx.load_shared_float(column)
+        ptx.store_shared_float(column, total)
 
 
 @device
@@ -48,8 +49,14 @@ def squares_of(variant: Variant, index: int, residuals: Batch) -> Any:
 
 
 @device
-def column_of(offset: int) -> int:
-    return SQUARES + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
+def first_column(variant: Variant, call: NormCall) -> int:
+    """A team that is not alone has a column for each vector of its one batch."""
+    return SQUARES + our_team(variant, call) * team_size(variant, call) * variant.batch * FLOAT
+
+
+@device
+def column_of(variant: Variant, call: NormCall, offset: int) -> int:
+    return first_column(variant, call) + (offset & (COLUMNS - 1) * VECTOR) // VECTOR * FLOAT
 
 
 @device
@@ -58,17 +65,17 @@ def accumulate_with_siblings(variant: Variant, call: NormCall, squares: Any) -> 
     word = 0
     for index in range(variant.batch):
         word |= ptx.bits_of(squares[index]) << 32 * index
-    words, total = swap(call, ptx.reread_thread(), word), float32(0)
-    for segment in range(MAX_SEGMENTS):
+    words, total = swap(variant, call, ptx.reread_thread(), word), float32(0)
+    first = first_offset(variant, call)
+    for segment in range(variant.segments):
         for index in range(variant.batch):
-            at = first_offset() + segment * variant.batch_bytes + index * variant.tile_bytes
+            at = first + segment * variant.batch_bytes + index * variant.tile_bytes
+            column = column_of(variant, call, at)
             # With a thread for each column, all its vectors have the same one.
             if variant.threads < COLUMNS:
-                total = (
-                    float32(0) if at < COLUMNS * VECTOR else ptx.load_shared_float(column_of(at))
-                )
+                total = float32(0) if at < COLUMNS * VECTOR else ptx.load_shared_float(column)
             total += ptx.float_from(words[segment] >> 32 * index & FLOAT_BITS)
-            ptx.store_shared_float(column_of(at), total)
+            ptx.store_shared_float(column, total)
 
 
 @device
@@ -93,7 +100,8 @@ def normalise_last(
     # Every thread needs every column.
     cuda.syncthreads()
     hidden = float32(int32(call.row_bytes // variant.itemsize))
-    mean = ptx.fold_columns(SQUARES, filled_columns(variant, call), "sum") / hidden
+    columns, filled = first_column(variant, call), filled_columns(variant, call)
+    mean = ptx.fold_columns(columns, filled, team_size(variant, call), "sum") / hidden
     # Only now: stores leave a multiprocessor slowly, and the fold would queue behind them.
     write_residual(variant, call, row, offset, residuals)
     factor = float32(1) / float32(math.sqrt(mean + ptx.float_from(call.eps)))
@@ -105,8 +113,8 @@ def normalise_last(
 
 @device
 def filled_columns(variant: Variant, call: NormCall) -> int:
-    """Even a short row has a whole batch, which on a GPU fills them all."""
-    if variant.batch_bytes >= COLUMNS * VECTOR:
+    """Even a short row has a whole batch, with which a GPU's block fills them all."""
+    if call.packed == 0 and variant.batch_bytes >= COLUMNS * VECTOR:
         return COLUMNS
     return (call.row_bytes + VECTOR - 1) // VECTOR
 
@@ -146,7 +154,7 @@ def write_output(
 @device
 def is_first_batch(variant: Variant, call: NormCall, offset: int) -> bool:
     """Of the block's segment."""
-    return call.spread != 0 or bool(int32(offset) < variant.batch_bytes)
+    return has_one_batch(call) or bool(int32(offset) < variant.batch_bytes)
 
 
 @device

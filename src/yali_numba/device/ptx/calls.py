@@ -22,6 +22,12 @@ def for_each_in_batch(typing: Any, *arguments: Any) -> Any:
     return _unrolled(typing, arguments[0].variant.batch, arguments)
 
 
+@intrinsic
+def for_each_segment(typing: Any, *arguments: Any) -> Any:
+    """The same, for each segment that a row may have."""
+    return _unrolled(typing, arguments[0].variant.segments, arguments)
+
+
 def _unrolled(typing: Any, count: int, arguments: Any) -> Any:
     of, step, *rest = arguments
     one = step.get_call_type(typing, (of, types.int64, *map(types.unliteral, rest)), {})

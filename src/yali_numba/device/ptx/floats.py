@@ -104,22 +104,28 @@ def store_shared_float(builder: Any, offset: Any, value: Any) -> None:
 
 
 @primitive(types.float32)
-def fold_columns(builder: Any, offset: Any, count: Any, op: str) -> Any:
+def fold_columns(builder: Any, offset: Any, count: Any, team: Any, op: str) -> Any:
     """The "sum" or "max" of COLUMNS floats in shared memory, of which those from `count` are 0.
 
-    It combines the first half with the second, until one is left. Whole warps must call it.
+    It combines the first half with the second, until one is left. Whole warps must call it. Each
+    `team` of adjacent threads may have columns of its own, at most 8 for each of its threads.
+    Those from `count` are loaded all the same, and must lie in the block's shared memory.
     """
     step = partial(_step, builder, {"sum": "add.rn", "max": "max"}[op])
-    lane = builder.and_(asm(builder, "mov.u32 $0, %tid.x;", [I32], pure=True), I32(WARP - 1))
+    below = partial(builder.icmp_signed, "<")
+    count, team = builder.trunc(count, I32), builder.trunc(team, I32)
+    lanes = builder.select(below(team, I32(WARP)), team, I32(WARP))
+    lane = builder.and_(asm(builder, "mov.u32 $0, %tid.x;", [I32]), builder.sub(lanes, I32(1)))
     address = builder.add(_shared(builder, offset), builder.mul(lane, I32(FLOAT)))
 
-    def column(first: int) -> Any:
-        value = asm(builder, f"ld.shared.f32 $0, [$1+{first * FLOAT}];", [F32], address)
-        counts = builder.icmp_signed("<", builder.zext(builder.add(lane, I32(first)), I64), count)
-        return builder.select(counts, value, F32(0))
+    def column(turn: int) -> Any:
+        at = builder.add(address, builder.mul(lanes, I32(turn * FLOAT)))
+        value = asm(builder, "ld.shared.f32 $0, [$1];", [F32], at)
+        counts = below(builder.mul(lanes, I32(turn)), builder.sub(count, lane))
+        return builder.select(builder.or_(below(I32(COLUMNS - 1), count), counts), value, F32(0))
 
-    value = _fold(step, [column(first) for first in range(0, COLUMNS, WARP)])
+    value = _fold(step, [column(turn) for turn in range(COLUMNS // WARP)])
     for distance in 16, 8, 4, 2, 1:
-        shuffle = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-        value = step(value, asm(builder, shuffle, [F32], value))
+        other = asm(builder, f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [F32], value)
+        value = builder.select(below(I32(distance), lanes), step(value, other), value)
     return value

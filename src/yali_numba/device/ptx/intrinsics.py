@@ -31,7 +31,10 @@ def device(function: Function) -> Function:
 # Numba compiles a helper once for each type of its arguments. So a variant's type holds only what
 # picks an instruction, a function or the length of a tuple, and many kernels share their helpers.
 _FIELDS_OF_THE_TYPE = "dtype", "op", "world", "batch", "norm", "quantiser"
-_IN_THE_TYPE = *_FIELDS_OF_THE_TYPE, "sources", "reduces", "itemsize", "is_float", "negative_zeros"
+_IN_THE_TYPE = (
+    *_FIELDS_OF_THE_TYPE,
+    *("sources", "segments", "reduces", "itemsize", "is_float", "negative_zeros"),
+)
 # These are fields of its value, which NVVM folds into constants once it has inlined the helpers.
 _IN_THE_VALUE = {
     **dict.fromkeys(("threads", "tile_bytes", "batch_bytes", "chunk_bytes"), types.int64),
@@ -99,7 +102,7 @@ def call_as_named_tuple(call_type: Any) -> Any:
     # Comparing a rank, or multiplying by a row's length, then takes one instruction and not two or
     # three. They are still passed as words.
     narrow = {"rank": types.int32, "row_bytes": types.uint32}
-    narrow |= {"aligned": types.boolean, "spread": types.uint8}
+    narrow |= {"aligned": types.boolean, "spread": types.uint32, "packed": types.uint32}
     kinds = [narrow.get(name, types.int64) for name in names]
     return types.NamedTuple(kinds, namedtuple(call_type.__name__, names))
 
@@ -107,9 +110,9 @@ def call_as_named_tuple(call_type: Any) -> Any:
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *arguments)` into an intrinsic.
 
-    `emit` gets a string or a variant as a Python object, a tuple as a list of LLVM values, a
-    float32 as it is, and any other number as an i64. `result` is a Numba type, or a function of the
-    first argument's type.
+    `emit` gets a string or a variant as a Python object, a call as a dict of LLVM values, a
+    tuple as a list of them, a float32 as it is, and any other number as an i64. `result` is a Numba
+    type, or a function of the first argument's type.
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -118,6 +121,8 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
                 return kind
             if isinstance(kind, types.StringLiteral):
                 return kind.literal_value
+            if isinstance(kind, types.NamedTuple):
+                return dict(zip(kind.fields, cgutils.unpack_tuple(builder, value), strict=True))
             if isinstance(kind, types.BaseTuple):
                 return cgutils.unpack_tuple(builder, value)
             if kind == types.float32:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba import cuda
 from numba.cuda import types
 
@@ -11,7 +10,8 @@ from .intrinsics import I32, I64, VariantType, asm, device, primitive
 # Reading the alarm crosses PCIe and slows the blocks at work, so that more waits get as far as
 # reading it. A wait does it only this often, which takes longer than a step of a ring.
 POLLS_PER_CHECK = 4096
-_ALIGNED, _SPREAD = ir.IntType(1), ir.IntType(8)  # A call has at most one field of each type.
+# Kernels branch on these once, and what that tells the compiler must last.
+_CHOOSE_A_PATH = "aligned", "spread", "packed"
 
 
 def _reread_index(builder: Any, name: str) -> Any:
@@ -32,22 +32,27 @@ def reread_block(builder: Any) -> Any:
     return _reread_index(builder, "ctaid")
 
 
+@primitive(types.int64)
+def reread_grid(builder: Any) -> Any:
+    """The same for `cuda.gridDim.x`."""
+    return _reread_index(builder, "nctaid")
+
+
 @primitive(lambda call_type: call_type)
 def reread(builder: Any, call: Any) -> Any:
     """The same arguments, as new values: so nothing made from them is hoisted out of a loop."""
     return [
         field
-        if field.type in (_ALIGNED, _SPREAD)
+        if name in _CHOOSE_A_PATH
         else asm(builder, f"mov.u{field.type.width} $0, $1;", [field.type], field)
-        for field in call
+        for name, field in call.items()
     ]
 
 
 @primitive(lambda call_type: call_type)
-def specialised(builder: Any, call: Any, aligned: Any, spread: Any) -> Any:
-    """The same arguments but for these two. Where one is a constant, other cases fold away."""
-    given = {_ALIGNED: aligned, _SPREAD: spread}
-    return [builder.trunc(given[f.type], f.type) if f.type in given else f for f in call]
+def replace(builder: Any, call: Any, name: str, value: Any) -> Any:
+    """The same arguments but for one. If that is a constant, other cases fold away."""
+    return list((call | {name: builder.trunc(value, call[name].type)}).values())
 
 
 @primitive(types.int64)

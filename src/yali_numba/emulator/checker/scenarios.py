@@ -290,6 +290,9 @@ def scenarios() -> Iterator[Scenario]:
         # With no residual, a row waits in the output, which on one rank is also the input.
         bare = replace(row, left_out="residual", in_place=(0,))
         yield plain_scenario(2, rows, replace(row, quantised=True), bare)
+        # Four teams share a block, and in its second turn some have no row.
+        narrow = replace(row, count=48, tokens=6, quantised=True)
+        yield plain_scenario(2, narrow, replace(narrow, quantised=False, in_place=(0,)))
         if KERNELS[kernel].spreads:  # Two blocks share a row, and the next call has their trays.
             wide = replace(row, count=96, lanes=5, quantised=True)
             yield plain_scenario(2, wide, replace(wide, quantised=False, in_place=(0,)))
