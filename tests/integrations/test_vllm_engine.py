@@ -55,14 +55,19 @@ def test_it_fuses_as_the_manual_says_and_gives_stocks_tokens(family, modes, devi
         "vllm", family, device, tmp_path, compiles=False, more={"enforce_eager": True}
     )
     assert stock["one_step"] == [{}, {}] and "yali:" not in stock["log"]
+    # fp8 is so coarse that answers soon part at a near tie, so each step is also asked for alone.
+    is_fp8 = "fp8" in family
+    longer, steps = tokens.resumed(runs.PROMPTS, stock["together"]) if is_fp8 else ([], [])
     for compiles in modes:
-        ours = run_engine("vllm", family, device, tmp_path, env=ON, compiles=compiles)
+        ours = run_engine(
+            "vllm", family, device, tmp_path, env=ON, compiles=compiles, resumed=longer
+        )
         assert (ours["mode"] == "VLLM_COMPILE") == compiles
         assert (ours["graphs"] == "NONE") == (device == "cpu")
         assert as_counted(ours["one_step"]) == as_documented(ROWS[family], COLUMNS[compiles])
-        tokens.assert_same_tokens(
-            ours["together"], stock["together"], 0.3 if "fp8" in family else 0.08
-        )
+        limits = (0.3, 0) if is_fp8 else (0.08, 0.5)
+        tokens.assert_same_tokens(ours["together"], stock["together"], *limits)
+        tokens.assert_same_tokens(ours["resumed"], steps, 0.3)
         (line,) = re.findall("yali: group tp:0 .*", ours["log"])
         assert line in MANUAL if device == "cpu" else "as timed" in line
 

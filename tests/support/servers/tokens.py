@@ -13,7 +13,15 @@ def prompts(*lengths):
     return [[draw.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
 
 
-def assert_same_tokens(answers, stock, tolerance):
+def resumed(asked, answers):
+    """For each step, the prompt with the tokens before that step, and the step as its answer."""
+    pairs = zip(asked, answers, strict=True)
+    steps = [(prompt, answer, at) for prompt, answer in pairs for at in range(len(answer))]
+    longer = [prompt + [step[0] for step in answer[:at]] for prompt, answer, at in steps]
+    return longer, [[answer[at]] for _, answer, at in steps]
+
+
+def assert_same_tokens(answers, stock, tolerance, least_share=0.5):
     """The fused norm rounds at other points, so an answer may part from stock's at a near tie."""
     same = 0
     for ours, theirs in zip(answers, stock, strict=True):
@@ -23,4 +31,4 @@ def assert_same_tokens(answers, stock, tolerance):
                 assert best - second <= tolerance, (ours, theirs)
                 break
             same += 1
-    assert 2 * same >= sum(map(len, stock)), (answers, stock)
+    assert same >= least_share * sum(map(len, stock)), (answers, stock)

@@ -56,7 +56,7 @@ def _answers(llm, prompts, steps=STEPS):
     ]
 
 
-def main(model, prompts, result, alone=False, more=(), **settings):
+def main(model, prompts, result, alone=False, resumed=(), more=(), **settings):
     llm = LLM(model, **options(**settings) | dict(more))
     config = llm.llm_engine.vllm_config.compilation_config
     found = {"mode": config.mode.name, "graphs": config.cudagraph_mode.name}
@@ -65,6 +65,7 @@ def main(model, prompts, result, alone=False, more=(), **settings):
     found["one_step"] = llm.collective_rpc("take_calls")
     found["together"] = _answers(llm, prompts)
     found["alone"] = [_answers(llm, [prompt])[0] for prompt in prompts if alone]
+    found["resumed"] = _answers(llm, resumed, 1) if resumed else []
     Path(result).write_text(json.dumps(found))
 
 
