@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import time
@@ -29,6 +30,7 @@ def test_without_flags_it_sweeps_several_kernels_and_says_that_it_emulates(monke
     ran = yali("bench")
     assert [int(row[0]) for row in sweep_rows(ran)] == [64, 256, 1024, 4096, 16384, 65536]
     assert all(word in ran.stdout for word in ("EMULATED", "push", "flash", "stream"))
+    assert "will take" not in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -127,6 +129,26 @@ def test_calls_are_aggregated_blocked_and_timed_as_in_nccl_tests(flags, timed, m
     (row,) = sweep_rows(yali(f"{ONE_SIZE} -c 0 -n 2 {flags}"))
     assert "".join(steps) == f"wwb{timed}" * 2 + "b"
     assert float(row[5]) == float(row[9]) == microseconds
+
+
+@pytest.mark.parametrize(
+    ("flags", "foretold"),
+    [
+        ("-b 8 -e 64M", "about 3 days"),  # 2,016 MiB in all, in two placements, each checked
+        ("-b 1M -e 1M", "about 2 minutes"),
+        ("-b 1M -e 1M -n 10 -m 2 -w 3 -c 2 -o all -N 2", "about 4 hours"),
+    ],
+)
+def test_a_long_sweep_on_the_emulator_first_says_how_long_it_takes(flags, foretold, monkeypatch):
+    def interrupt(*given):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(report, "header", interrupt)
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)  # 1 s for the call of 32 KiB
+    monkeypatch.setattr(timing, "time", clock)
+    ran = yali(f"bench --device cpu {flags}")
+    assert ran.returncode == 130
+    assert foretold in ran.stderr and "--maxbytes" in ran.stderr
 
 
 def test_cpu_time_leaves_the_bandwidth_alone(steps, tmp_path):

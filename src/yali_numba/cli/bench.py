@@ -18,8 +18,9 @@ from ..measure.job import Job
 from ..measure.machine import describe_machine
 from ..measure.plot import check_can_plot, draw_sweep
 from ..measure.speed_of_light import SpeedOfLight, measure_speed_of_light
-from ..measure.sweep import Sweep, measure_row, sizes_between
+from ..measure.sweep import PLACEMENTS, Sweep, measure_row, sizes_between
 from ..measure.testbed import Testbed, ask_for_hardware_queues, open_testbed
+from ..measure.trial import Trial
 from ..protocol.dtypes import ARITHMETIC, OPS, REDUCIBLE, Dtype, as_dtype, as_op
 from ..protocol.layout import MAX_HIDDEN
 from ..tuning.timing import AVERAGES, MOST_CAPTURED, TIMINGS, Method
@@ -38,6 +39,9 @@ from .options import (
 )
 
 _NUMBERS = [dtype for dtype in REDUCIBLE if dtype.numpy.kind not in "bc"]  # as in nccl-tests
+# Bytes over all calls that the emulator moves in seconds, and those of the call that times it.
+_SHORT_SWEEP, _SAMPLE = 2 * MiB, 32 * KiB
+_UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 
 
 def bench(
@@ -171,6 +175,8 @@ def _run(job: Job, testbed: Testbed, sweep: Sweep, registered: bool) -> text.Rep
     if not job.emulated:
         note(job, "Loading kernels. The first run compiles each, which takes a few seconds.")
     testbed.comm.warmup(sweep.dtypes, sweep.ops, collectives=sweep.collective)
+    if job.emulated:
+        _say_how_long(job, testbed, sweep)
     measured = measure_speed_of_light(testbed)
     light = measured if isinstance(measured, SpeedOfLight) else None
     report: dict[str, Any] = {
@@ -203,6 +209,28 @@ def _run(job: Job, testbed: Testbed, sweep: Sweep, registered: bool) -> text.Rep
             report["rows"].append(row)
     say(*text.footer(report, str(light or f"not measured ({measured})")))
     return report
+
+
+def _say_how_long(job: Job, testbed: Testbed, sweep: Sweep) -> None:
+    """Collective. The emulator's time grows with the bytes, so one small call foretells a sweep."""
+    method, once = sweep.method, sweep._replace(cycles=1)
+    calls = method.warmup + method.steps * method.aggregated + sweep.checks
+    nbytes = sum(case.nbytes for case, _ in once.cases(testbed))
+    nbytes *= len(PLACEMENTS) * calls * (sweep.cycles or 1)
+    if nbytes < _SHORT_SWEEP:
+        return
+    row_bytes = sweep.hidden * max(dtype.itemsize for dtype in sweep.dtypes)
+    size = min(max(sweep.sizes), max(_SAMPLE, row_bytes))
+    case, plan = next(once._replace(sizes=[size]).cases(testbed))
+    sample = Trial(testbed, case, plan).measure(Method("latency", 1, warmup=0), checks=0).samples
+    seconds = sample.median / 1e6 * nbytes / max(1, case.nbytes)
+    unit, length = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
+    note(
+        job,
+        f"On the emulator {'this sweep' if sweep.cycles else 'each cycle'} will take about "
+        f"{max(2, seconds / length):.0f} {unit}. "
+        "For a shorter one, press Ctrl-C and lower --maxbytes, as with -e 64K -f 4.",
+    )
 
 
 def _dtypes(flag: str | None) -> list[Dtype]:
