@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.launch import run
+from support.scripts import run_python
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 RUNS = {
@@ -32,6 +33,27 @@ def test_example_runs_on_the_emulator(name):
 @pytest.mark.parametrize("name", [*RUNS, "cuda_graph.py"])
 def test_example_runs_on_the_gpu(name):
     check(name, *RUNS.get(name, (None, "replay 2 is exact")))
+
+
+def test_the_example_of_the_collectives_needs_no_extra():
+    printed = run_python(f"""
+        import runpy, sys
+        sys.modules.update(dict.fromkeys(["torch", "cupy", "mpi4py", "cuda", "nccl"]))
+        runpy.run_path({str(EXAMPLES / "collectives.py")!r})
+    """)
+    assert "allreduce       [30 33 36] [30 33 36] [30 33 36]" in printed
+    assert "alltoall        [ 0 10 20] [ 1 11 21] [ 2 12 22]" in printed
+
+
+@pytest.mark.slow
+def test_the_cupy_example_takes_numpy_without_a_gpu():
+    check("cupy_mpi.py", "mpiexec", "rank 1 of 2 has 3 in a numpy array", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.gpu
+def test_the_cupy_example_runs_on_the_gpu():
+    pytest.importorskip("cupy")
+    check("cupy_mpi.py", "mpiexec", "rank 1 of 2 has 3 in a cupy array")
 
 
 def decode(launcher, *flags, **env):
