@@ -1,7 +1,8 @@
-"""The docs' Python runs, their quotations match the source, and their links lead somewhere.
+"""Each block of Python in the docs runs alone, quotations match the source, and links lead on.
 
 A comment on the line before a block says how it runs: `gpu`, `launcher`, or `from: <file>` for a
-quotation, in which a line of `...` stands for lines left out.
+quotation, in which a line of `...` stands for lines left out. A comment after a `print` is what it
+prints.
 """
 
 import re
@@ -11,6 +12,7 @@ import pytest
 import typer
 
 from benchmarks.render import render
+from yali_numba import Comm
 from yali_numba.cli import app
 from yali_numba.emulator.checker.mutants import all_mutants
 
@@ -23,37 +25,50 @@ PAGES += sorted((ROOT / "docs").glob("*.md"))
 _BLOCK = re.compile(r"(?:<!-- *([^\n]*?) *-->\n)?```python\n(.*?)```", re.DOTALL)
 
 
-def blocks(page, kind):
-    return [code for mark, code in _BLOCK.findall(page.read_text()) if mark == kind]
+def each_block(kind):
+    found = {
+        f"{page.name}-{number}": code
+        for page in PAGES
+        for number, (mark, code) in enumerate(_BLOCK.findall(page.read_text()), 1)
+        if mark == kind
+    }
+    return pytest.mark.parametrize("code", found.values(), ids=found)
 
 
-def pages_with(kind):
-    return pytest.mark.parametrize(
-        "page", [p for p in PAGES if blocks(p, kind)], ids=lambda p: p.name
-    )
+def assert_prints_what_it_says(code, printed):
+    assert printed or "assert " in code
+    assert all(said in printed for said in re.findall(r"print\(.*\)  # (.*)", code)), printed
 
 
-@pages_with("")
-def test_snippets_run_without_a_gpu(page, tmp_path, monkeypatch):
+@each_block("")
+def test_a_block_runs_alone_without_a_gpu(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_python("\n".join(blocks(page, "")))
+    assert_prints_what_it_says(code, run_python(code))
 
 
 @pytest.mark.gpu
-@pages_with("gpu")
-def test_gpu_snippets_run(page, tmp_path, monkeypatch):
+@each_block("gpu")
+def test_a_block_runs_alone_on_a_gpu(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_python("\n".join(blocks(page, "gpu")))
+    assert_prints_what_it_says(code, run_python(code))
 
 
 @pytest.mark.slow
-@pages_with("launcher")
-def test_launcher_snippets_run(page, tmp_path):
-    for code in blocks(page, "launcher"):
-        script = tmp_path / "snippet.py"
-        script.write_text(code)
-        done = run("mpiexec" if "mpi4py" in code else "torchrun", 2, script)
-        assert done.returncode == 0, code + done.stdout + done.stderr
+@each_block("launcher")
+def test_a_block_runs_alone_under_a_launcher(code, tmp_path):
+    script = tmp_path / "snippet.py"
+    script.write_text(code)
+    done = run("mpiexec" if "mpi4py" in code else "torchrun", 2, script)
+    assert done.returncode == 0, code + done.stdout + done.stderr
+    assert_prints_what_it_says(code, done.stdout)
+
+
+def test_the_table_in_the_docs_gives_each_setting_from_its_first_entry(tmp_path):
+    page = (ROOT / "docs" / "tuning.md").read_text()
+    (tmp_path / "mine.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    with Comm(["cpu"] * 2, tuning=tmp_path / "mine.toml") as comm:
+        plan = comm.plan(1 << 20, "bfloat16")
+    assert (plan.kernel, plan.lanes, plan.ctas_per_lane) == ("flash", 32, 2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -80,13 +95,14 @@ def flush(code):
     return "\n".join(line.strip() for line in code.strip().splitlines())
 
 
-def test_every_command_and_flag_is_in_the_docs():
-    elsewhere = {"trace": "trace", "info": "launching", "check": "launching"}
+def test_the_docs_name_every_command_and_only_flags_that_it_has():
+    text = "\n".join(page.read_text() for page in PAGES)
     for name, command in typer.main.get_command(app).commands.items():
-        text = (ROOT / "docs" / f"{elsewhere.get(name, 'cli')}.md").read_text()
-        assert f"`yali {name}`" in text
-        for flags in (p.opts for p in command.params if p.param_type_name == "option"):
-            assert any(re.search(rf"`{flag}[` ]", text) for flag in flags), (name, flags)
+        assert f"yali {name}" in (ROOT / "docs" / "cli.md").read_text()
+        used = " ".join(re.findall(rf"\byali {name}( [^`#\n]*)", text))
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert set(re.findall(r" (--?[a-zA-Z][\w-]*)", used)) <= flags | {"--help"}, name
+        assert all(parameter.help for parameter in command.params), name
 
 
 def test_every_mutant_that_the_docs_name_exists():

@@ -130,12 +130,17 @@ print(*driver.real_cubins.values())
     assert sorted(loaded.split()) == sorted(KERNELS) and not (tmp_path / "cache").exists()
 
 
-def test_the_first_example_of_the_api_needs_no_extra(installed):
-    page = (ROOT / "docs" / "api.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    assert output(installed("python", "-c", f"{example}print(x[0], y[1])")).endswith(
-        "[1. 2. 3. 4.] [1. 1. 2. 3.]\n"
-    )
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [("README.md", "[3. 3. 3. 3.] [3. 3. 3. 3.]"), ("docs/api.md", "[1. 2. 3. 4.] [1. 1. 2. 3.]")],
+)
+def test_the_first_program_of_a_page_needs_no_extra(installed, page, printed):
+    program = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    assert output(installed("python", "-c", program)) == f"{printed}\n"
+
+
+def test_the_example_of_the_collectives_needs_no_extra(installed):
+    assert "[30 33 36]" in output(installed("python", ROOT / "examples" / "collectives.py"))
 
 
 def test_the_commands_run_on_the_emulator(installed, tmp_path):
