@@ -20,7 +20,10 @@ from .results import load, save, summary
 from .sections import SECTIONS
 from .session import TABLE, Session
 
-_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_PAGES = [
+    Path(__file__).parent.parent / name
+    for name in ("README.md", "docs/performance.md", "benchmarks/checks.md")
+]
 
 
 def compile_ahead(names: list[str], gpu: int) -> None:
@@ -74,7 +77,7 @@ def main() -> None:
     rendering.set_defaults(render=True)
     for verb in (measuring, rendering):
         verb.add_argument("folder", type=Path, help="where the JSON files go, or are")
-        verb.add_argument("--page", type=Path, default=_PAGE, help="default: docs/performance.md")
+        verb.add_argument("--page", type=Path, help="default: every page that shows figures")
     showing = verbs.add_parser("show", help="print stored figures beside the project's targets")
     showing.add_argument("folder", type=Path, help="where the JSON files are")
     showing.set_defaults(render=False)
@@ -91,8 +94,10 @@ def main() -> None:
         if given.verb == "show":
             for path in sorted(given.folder.glob("*.json")):
                 print(f"== {path.stem}", *map(summary, load(path)["figures"]), sep="\n")
-        for name in render(given.folder, given.page) if given.render else ():
-            print(f"{given.page} has no <!-- benchmark: {name} --> block", file=sys.stderr)
+        if given.render:
+            pages = [given.page] if given.page else _PAGES
+            for name in set.intersection(*(set(render(given.folder, page)) for page in pages)):
+                print(f"no page has a <!-- benchmark: {name} --> block", file=sys.stderr)
     except (YaliError, ValueError, OSError) as error:
         sys.exit(f"benchmarks: {error}")
     if failures:

@@ -55,9 +55,10 @@ class CommPerRank:
         """Any rank can answer the rest, such as `plan` and `abort`."""
         return getattr(self._comms[0], name)
 
-    def _call(self, name: str, *arrays: Sequence[Any], stream: Sequence[Any], **how: Any) -> None:
-        for comm, ours, *own_arrays in zip(self._comms, stream, *arrays, strict=True):
-            getattr(comm, name)(*own_arrays, stream=ours, **how)
+    def _call(self, name: str, *arrays: Sequence[Any], **how: Any) -> None:
+        for rank, comm in enumerate(self._comms):
+            own = {key: each[rank] if isinstance(each, list) else each for key, each in how.items()}
+            getattr(comm, name)(*(array[rank] for array in arrays), **own)
 
     allreduce = partialmethod(_call, "allreduce")
     allreduce_rmsnorm = partialmethod(_call, "allreduce_rmsnorm")

@@ -275,6 +275,7 @@ _SENTENCES: dict[str, Callable[[list[Figure]], Iterable[str]]] = {
     "collectives": _against("The other collectives take {} times as long"),
     "alltoall": _against("All-to-all takes {} times as long as an all-gather of as many bytes"),
     "unfused": _against("It takes {} times as long as our all-reduce and a compiled norm"),
+    "per_token_fp8": _against("With fp8 and a scale for each token it takes {} times as long"),
     "alignment": _misaligned,
     "evenness": _evenness,
     "set_up": _set_up,

@@ -283,7 +283,12 @@ SECTIONS = {
         Section(serving.fused, (2, 4, 8), ("bfloat16",), ("allreduce_rmsnorm",)),
         *(
             Section(section, (2, 4, 8), ("bfloat16",), ("allreduce_rmsnorm",))
-            for section in (serving.fused_wide, serving.widths, serving.in_a_layer)
+            for section in (
+                serving.fused_wide,
+                serving.widths,
+                serving.in_a_layer,
+                serving.per_token_fp8,
+            )
         ),
         Section(serving.unfused, (2, 4, 8), ("bfloat16",), ("allreduce", "allreduce_rmsnorm")),
         Section(serving.evenness, _WORLDS, ("bfloat16",), also=serving.VARIATIONS),

@@ -9,14 +9,17 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from yali_numba.measure.trial import Case
-from yali_numba.protocol.layout import MAX_RANKS
+from yali_numba.measure.testbed import Testbed
+from yali_numba.measure.trial import Case, Trial
+from yali_numba.protocol.dtypes import as_dtype
+from yali_numba.protocol.layout import FLOAT, MAX_RANKS
 from yali_numba.util.sizes import format_size
 
 from .results import Figure, number
-from .session import Session, case_of
+from .session import Session, case_of, figure_of, graph_replays
 from .unfused import time_after_a_kernel, time_unfused
 
 TARGETS = tomllib.loads(Path(__file__).with_name("serving.toml").read_text())
@@ -123,6 +126,38 @@ def in_a_layer(session: Session) -> None:
             alone = session.yali(case, ranks, arrays="ordinary")["value"]
             figure |= time_after_a_kernel(session, case, ranks)
             figure["beside"] = f"back to back, without it ({number(alone)} us)"
+
+
+def per_token_fp8(session: Session) -> None:
+    """The fused call with an fp8 output and a scale for each token, against its plain output."""
+    for ranks, tokens in itertools.product(_RANKS, TARGETS["tokens"]):
+        # Not in place, where a call's input would be the last one's output.
+        case = _fused_case(tokens)._replace(in_place=False)
+        name = f"{ranks} ranks, {format_size(case.nbytes)}"
+        with session.figure(name, basis=f"{TARGETS['fp8']} x the plain norm") as figure:
+            plain = session.yali(case, ranks, arrays="ordinary")["value"]
+            figure["target"] = TARGETS["fp8"] * plain
+            figure |= _time_with_token_scales(session.testbed(ranks, arrays="ordinary"), case)
+
+
+def _time_with_token_scales(testbed: Testbed, case: Case) -> Figure:
+    """A trial verifies only the plain output, and the tests have the bits of this one."""
+    trial, tokens, endpoints = Trial(testbed, case), case.count // case.hidden, testbed.endpoints
+    spare = testbed.spare_arenas("token_scales", max(TARGETS["tokens"]) * FLOAT)
+    outs, scales = [], []
+    for endpoint, (_, out), scale in zip(endpoints, testbed.arenas, spare, strict=True):
+        outs.append(endpoint.array(out, case.count, as_dtype("float8_e4m3fn")))
+        scales.append(endpoint.array(scale, tokens, as_dtype("float32")))
+    arrays = (trial.arrays[name] for name in ("send", "residual", "weight"))
+    trial.call = partial(
+        testbed.comm.allreduce_rmsnorm,
+        *arrays,
+        outs,
+        token_scales=scales,
+        stream=[each.stream for each in endpoints],
+    )
+    method = graph_replays(trial)
+    return figure_of(trial.time(method, before=trial.refresh), method)
 
 
 def unfused(session: Session) -> None:

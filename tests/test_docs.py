@@ -20,8 +20,8 @@ from support.launch import run
 from support.scripts import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks" / "README.md"]
-PAGES += sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
+PAGES += sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
 _BLOCK = re.compile(r"(?:<!-- *([^\n]*?) *-->\n)?```python\n(.*?)```", re.DOTALL)
 
 
@@ -111,10 +111,11 @@ def test_every_mutant_that_the_docs_name_exists():
     assert len(named) > 10 and not named - all_mutants().keys()
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
-def test_the_figures_in_the_docs_are_those_of_the_stored_results(name, tmp_path):
-    page = (ROOT / name).read_text()
-    (tmp_path / "page.md").write_text(page)
-    left_out = render(ROOT / "benchmarks" / "results", tmp_path / "page.md")
-    assert "ordinary" not in left_out and (name == "README.md" or not left_out)
-    assert (tmp_path / "page.md").read_text() == page
+def test_the_figures_in_the_docs_are_those_of_the_stored_results(tmp_path):
+    left_out = []
+    for name in "README.md", "docs/performance.md", "benchmarks/checks.md":
+        page = (ROOT / name).read_text()
+        (tmp_path / "page.md").write_text(page)
+        left_out.append(set(render(ROOT / "benchmarks" / "results", tmp_path / "page.md")))
+        assert (tmp_path / "page.md").read_text() == page, name
+    assert "ordinary" not in left_out[0] and not set.intersection(*left_out)

@@ -1,3 +1,4 @@
+import ctypes
 import json
 
 import pytest
@@ -226,3 +227,15 @@ def test_results_of_another_format_are_refused_and_the_page_is_kept(tmp_path):
     with pytest.raises(ValueError, match=r"targets\.json.*format 1"):
         render(tmp_path, tmp_path / "page.md")
     assert (tmp_path / "page.md").read_text() == "kept"
+
+
+def test_fp8_with_a_scale_for_each_token_is_held_against_the_plain_norm(tiny, monkeypatch):
+    case = session.case_of(32, collective="allreduce_rmsnorm", hidden=4)
+    monkeypatch.setattr(serving, "_RANKS", (2,))
+    monkeypatch.setitem(serving.TARGETS, "tokens", [2])
+    monkeypatch.setattr(serving, "_fused_case", lambda tokens: case)
+    serving.per_token_fp8(tiny)
+    (figure,) = tiny.figures
+    scales = tiny.testbed(2, arrays="ordinary").spare_arenas("token_scales", 0)
+    assert figure["value"] > 0 and all(ctypes.c_float.from_address(at).value > 0 for at in scales)
+    tiny.close()
