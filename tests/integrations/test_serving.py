@@ -12,7 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from yali_numba.engine import startup
 from yali_numba.engine.internals import Internals
+from yali_numba.engine.options import check_options
 from yali_numba.integrations.serving import contest, graph_timer
 from yali_numba.integrations.serving.gains import EVERY_SIZE, Gains
 from yali_numba.integrations.serving.hooks import Server
@@ -118,6 +120,16 @@ def batch_invariance_on_one_rank_serves_every_size_untimed(me):
     with _served(me, invariant=me.rank == 1) as (service, choose), _clock(lambda n: 0.5):
         assert "batch invariant: allreduce at every size" in choose()
         assert all(service.takes(each, torch.float32, 1 << 40) for each in CALLS)
+
+
+def batch_invariance_keeps_nccl_out_whatever_the_variable_says(me):
+    for invariant in False, True:
+        with (
+            mock.patch.dict("os.environ", YALI_EXACT="0"),
+            mock.patch.object(startup, "check_options", wraps=check_options) as check,
+            _served(me, invariant=invariant and me.rank == 1),
+        ):
+            assert check_options(*check.call_args.args).exact == invariant
 
 
 def a_rival_that_fails_on_one_rank_leaves_all_with_a_mebibyte(me):

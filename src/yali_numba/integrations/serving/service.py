@@ -64,8 +64,10 @@ def serve(
     if len(set(hosts)) > 1:
         group.leave(f"it spans {len(set(hosts))} machines")
         return None
-    comm = Comm.from_torch(group.cpu_group, device=group.device, timeout=timeout or DEFAULT_TIMEOUT)
-    service = SERVICES[group.name] = Service(group, comm, collectives, dtype, any(wishes))
+    invariant, timeout = any(wishes), timeout or DEFAULT_TIMEOUT
+    exact = True if invariant else None  # NCCL's bits would change with the batch.
+    comm = Comm.from_torch(group.cpu_group, device=group.device, timeout=timeout, exact=exact)
+    service = SERVICES[group.name] = Service(group, comm, collectives, dtype, invariant)
     return service
 
 
