@@ -28,7 +28,12 @@ _VLLM = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "VLLM_DISABLE_PYNCCL": "1", "SGLANG_USE_CPU_ENGINE": "1"}
+_NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_DISABLE_PYNCCL": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # Else it starts the NCCL that a CUDA build of torch brings.
+}
 
 
 def variables(device, folder):
