@@ -19,7 +19,7 @@ def _time_a_tie(*arguments, time_call=contest.time_call):
 
 contest.time_call = _time_a_tie
 # These compile kernels for top-k sampling and for other models, which takes a minute.
-GPUModelRunner._dummy_sampler_run = gpu_worker.kernel_warmup = lambda *arguments: None
+GPUModelRunner._dummy_sampler_run = gpu_worker.kernel_warmup = lambda *arguments, **keywords: None
 
 
 class Worker(gpu_worker.Worker):
