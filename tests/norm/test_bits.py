@@ -123,8 +123,9 @@ def test_narrow_rows_that_share_a_block_have_the_same_bits(device, kernel, dtype
         message = Message("allreduce_rmsnorm", as_dtype(dtype), 2 * tokens * hidden, world, hidden)
         assert spec.arguments(message, 2, 1 << 14, threads)["packed"] > 0
     if device != "cpu":  # Only there does a team's fold differ with its size.
-        widths = [half >> shift for shift in range(7)]
-        cases += [NormCase(301 * world, hidden, dtype, "token_scales", plan) for hidden in widths]
+        for hidden in (half >> shift for shift in range(7)):
+            tokens = min(301 * world, 400_000 // hidden)  # The smallest mailbox holds no more.
+            cases.append(NormCase(tokens, hidden, dtype, "token_scales", plan))
     with yali.Comm([device] * world, timeout=10) as comm:
         run_norms(comm, device, *cases)
 
