@@ -154,9 +154,8 @@ def test_every_primitive_has_a_twin_with_the_same_arguments():
     for node in (node for path in paths for node in ast.parse(path.read_text()).body):
         if isinstance(node, ast.FunctionDef) and node.decorator_list and node.name[0] != "_":
             primitives[node.name] = sum(a.arg not in ("builder", "typing") for a in node.args.args)
-    primitives["for_each_rank"] = primitives["for_each_in_batch"] = (
-        3  # They take them as *arguments.
-    )
+    # These take theirs as *arguments.
+    primitives |= {name: 3 for name in primitives if name.startswith("for_each_")}
     twins = Primitives(scheduler=None)
     assert len(primitives) > 20
     assert primitives == {

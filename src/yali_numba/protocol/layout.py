@@ -79,7 +79,7 @@ RUNNING = TICKET + WORD  # 0 between launches; see device/turns.py
 LANE_ORIGINS = LINE  # [lane]: slots that the lane has filled over all calls
 # Zero between calls: [block][sibling][place]; see device/segments.py
 TRAYS = LANE_ORIGINS + MAX_LANES * WORD
-MAX_TRAYS, MAX_SPREAD_TILES = 384, 8
+MAX_TRAYS, MAX_SPREAD_TILES = 320, 8  # More trays would take a rank past its promised 1 MiB.
 LAST_PLACE = 256  # Those before it are one for each thread.
 TRAY_WORDS = LAST_PLACE + LINE // WORD
 # [region][peer]: its address, less ours
