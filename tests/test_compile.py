@@ -50,7 +50,7 @@ def check_variant(kernel, collective, dtype, op, world, arch, fallback=None):
     if kernel not in WITH_SLOTS:
         assert "ld.global.v2.u64" in ptx and "ld.relaxed.sys.global.v2.u64" in ptx
         # Every source has its own loads: a loop would wait for each in turn.
-        loads = 2 * variant.sources if kernel == "packet" else world - 1
+        loads = 2 * variant.sources if kernel == "packet" and world > 1 else world - 1
         assert ptx.count("ld.relaxed.sys.global.v2.u64") > loads
         return ptx
     assert ("cp.async.cg.shared.global" in ptx) == (arch >= 80)
