@@ -124,7 +124,8 @@ def test_narrow_rows_that_share_a_block_have_the_same_bits(device, kernel, dtype
         assert spec.arguments(message, 2, 1 << 14, threads)["packed"] > 0
     if device != "cpu":  # Only there does a team's fold differ with its size.
         for hidden in (half >> shift for shift in range(7)):
-            tokens = min(301 * world, 400_000 // hidden)  # The smallest mailbox holds no more.
+            row = Message("allreduce_rmsnorm", as_dtype(dtype), 2 * hidden, world, hidden)
+            tokens = min(301 * world, spec.capacity(row) // row.nbytes)
             cases.append(NormCase(tokens, hidden, dtype, "token_scales", plan))
     with yali.Comm([device] * world, timeout=10) as comm:
         run_norms(comm, device, *cases)
